@@ -1,0 +1,31 @@
+"""The distance that every backend computes, and padding to whole blocks."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def squared_distance(a: Sequence[Array], b: Sequence[Array]) -> Array:
+    """Between points given as broadcastable (x, y, z).
+
+    Subtracting first keeps float32 accurate far from the origin, where |a|² + |b|² - 2ab cancels.
+    """
+    dx, dy, dz = a[0] - b[0], a[1] - b[1], a[2] - b[2]
+    return dx * dx + dy * dy + dz * dz
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_axis(array: Array, axis: int, multiple: int, value: float = 0) -> Array:
+    """Appends `value` along `axis` until its size is a multiple of `multiple`."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, -array.shape[axis] % multiple)
+    return jnp.pad(array, widths, constant_values=value)
+
+
+def planar(points: Array, multiple: int, value: float = 0) -> Array:
+    """(B, N, 3) -> (B, 3, padded N). Padding with infinity adds points that are nobody's neighbour."""
+    return pad_axis(points.swapaxes(1, 2), 2, multiple, value)

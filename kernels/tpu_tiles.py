@@ -1,0 +1,45 @@
+"""What the TPU kernels share. Indices are float32 inside them, which every generation can reduce, exactly to 2²⁴."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from mlpcm_jax.kernels.common import round_up, squared_distance
+
+SUBLANES, LANES = 8, 128
+NOWHERE = np.float32(2**24)
+
+
+def launch(
+    body: Callable[..., None], semantics: tuple[Literal["parallel", "arbitrary"], ...], **options: Any
+) -> Callable[..., Any]:
+    """`semantics` says of each grid axis whether its steps are independent or accumulate."""
+    return pl.pallas_call(body, compiler_params=pltpu.CompilerParams(dimension_semantics=semantics), **options)
+
+
+def tile_size(size: int, most: int, multiple: int) -> int:
+    """The tile that covers `size` in the fewest steps with the least padding."""
+    if size > NOWHERE:
+        raise ValueError(f"the TPU kernels take at most {int(NOWHERE)} points, not {size}")
+    return round_up(pl.cdiv(size, pl.cdiv(size, most)), multiple)
+
+
+def positions(shape: tuple[int, int], axis: int, first: Array | int = 0) -> Array:
+    return (lax.broadcasted_iota(jnp.int32, shape, axis) + first).astype(jnp.float32)
+
+
+def distance_tile(rows_ref: Any, columns_ref: Any) -> Array:
+    """(R, 3), (3, C) -> (R, C) squared distances."""
+    rows, columns = rows_ref[...], columns_ref[...]
+    return squared_distance([rows[:, i : i + 1] for i in range(3)], [columns[i : i + 1] for i in range(3)])
+
+
+def least(values: Array, index: Array, axis: int | tuple[int, ...]) -> tuple[Array, Array]:
+    """The minimum along `axis` and the lowest `index` that has it. Mosaic has no argmin to do this."""
+    low = values.min(axis, keepdims=True)
+    return low, jnp.where(values == low, index, NOWHERE).min(axis, keepdims=True)

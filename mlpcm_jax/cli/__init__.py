@@ -1,0 +1,35 @@
+"""The `mlpcm` command. Each subcommand parses its flags, calls the library and prints."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mlpcm_jax.cli import process
+
+_COMMANDS = {
+    "train": "train a model on a folder of shapes, or resume doing so",
+    "sample": "write new shapes from a model",
+    "benchmark": "time the operations, the denoiser and sampling on this device",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        prog="mlpcm",
+        description="Few-step point-cloud generation. `mlpcm COMMAND --help` explains a command's flags.",
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    summary = "\n".join(f"{name:10} {purpose}" for name, purpose in _COMMANDS.items())
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summary)
+    command = parser.parse_args(arguments[:1]).command
+    parser = argparse.ArgumentParser(prog=f"mlpcm {command}", description=_COMMANDS[command], allow_abbrev=False)
+    process.tune()
+    try:
+        importlib.import_module(f"mlpcm_jax.cli.{command}").run(parser, arguments[1:])
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"mlpcm {command}: {error}")
+    except KeyboardInterrupt:
+        print(f"mlpcm {command}: interrupted", file=sys.stderr)
+        sys.exit(130)

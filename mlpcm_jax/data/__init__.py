@@ -1,0 +1,1 @@
+"""Datasets, their normalisation and batches."""

@@ -1,0 +1,1 @@
+"""Diffusion and consistency models, as pure functions of a denoiser."""

@@ -1,0 +1,62 @@
+"""The consistency function (Eq. 11), its distillation (Eq. 12) and few-step sampling."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, add_noise, normal, predict, stratified
+from mlpcm_jax.diffusion.solvers import ODE_STEPS
+
+MAX_STEPS = 8
+
+
+def consistency_function(denoiser: Denoiser, noisy: Array, time: Array) -> Array:
+    """f(z_t, t), Eq. 11, with the c_skip and c_out of latent consistency models. f(z, 0) = z for any network."""
+    scaled = 10 * time.reshape(-1, *[1] * (noisy.ndim - 1))
+    total = scaled**2 + 0.25
+    return 0.25 / total * noisy + scaled / jnp.sqrt(total) * predict(denoiser, noisy, time)[0]
+
+
+def distillation_loss(
+    student: Denoiser,
+    target: Denoiser,
+    teacher: Denoiser,
+    clean: Array,
+    key: Array,
+    *,
+    solver: Literal["ddim", "heun"],
+    intervals: int,
+    power: float,
+    huber: float,
+) -> Array:
+    """Eq. 12 on `clean` (B, ..., C), over the times STEPS · (n / intervals)ᵖ.
+
+    The distance is squared if `huber` is 0. Otherwise it is each point's pseudo-Huber distance, √(d² + c²) - c,
+    under which a point torn between two surfaces picks one and does not settle between them.
+    """
+    time_key, noise_key = jax.random.split(key)
+    interval = jnp.ceil(intervals * stratified(time_key, len(clean)))
+    time, to = (STEPS * (n / intervals) ** power for n in (interval, interval - 1))
+    noisy = add_noise(clean, jax.random.normal(noise_key, clean.shape, jnp.float32), time)
+    wanted = lax.stop_gradient(consistency_function(target, ODE_STEPS[solver](teacher, noisy, time, to), to))
+    squared = ((consistency_function(student, noisy, time) - wanted) ** 2).sum(-1)
+    return jnp.mean(jnp.sqrt(squared + huber**2) - huber if huber else squared)
+
+
+def sampling_times(steps: int, first: float, last: float) -> tuple[float, ...]:
+    """Pure noise, then times falling geometrically from `first` to `last`. A lone second step takes their middle."""
+    later = [np.sqrt(first * last)] if steps == 2 else np.geomspace(first, last, steps - 1)
+    return (STEPS, *map(float, later))
+
+
+def sample(student: Denoiser, keys: Array, shape: tuple[int, ...], times: tuple[float, ...]) -> Array:
+    """(B,) keys -> (B, *shape). Each step noises the last estimate afresh and maps it back to time 0."""
+
+    def step(i: Array, clean: Array) -> Array:
+        time = jnp.full(len(keys), jnp.asarray(times, jnp.float32)[i])
+        return consistency_function(student, add_noise(clean, normal(keys, shape, i), time), time)
+
+    return lax.fori_loop(0, len(times), step, jnp.zeros((len(keys), *shape), jnp.float32))

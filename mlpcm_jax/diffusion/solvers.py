@@ -1,0 +1,55 @@
+"""Many-step samplers. A step takes z (B, ...) from `time` down to `to`, both (B,)."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, add_noise, normal, predict, scales
+
+Solver = Literal["ddpm", "ddim", "heun"]
+
+
+def ddim_step(denoiser: Denoiser, noisy: Array, time: Array, to: Array) -> Array:
+    """Euler's step on the probability-flow ODE, which reads d(z/α) = ε d(σ/α). Eq. 10 misprints it."""
+    return add_noise(*predict(denoiser, noisy, time), to)
+
+
+def heun_step(denoiser: Denoiser, noisy: Array, time: Array, to: Array) -> Array:
+    """Heun's step on the same ODE. A step to time 0, where ε is undefined, stays Euler's."""
+    clean, noise = predict(denoiser, noisy, time)
+    euler = add_noise(clean, noise, to)
+    _, next_noise = predict(denoiser, euler, to)
+    (alpha, sigma), (next_alpha, next_sigma) = scales(time, noisy), scales(to, noisy)
+    correction = (next_sigma - next_alpha * sigma / alpha) * (next_noise - noise) / 2
+    return euler + jnp.where(next_sigma > 0, correction, 0)
+
+
+def ddpm_step(denoiser: Denoiser, noisy: Array, time: Array, to: Array, fresh: Array) -> Array:
+    """Eq. 6 with variance β_t. The paper's variance of 1 would turn unit data into a spread of 16."""
+    (alpha, sigma), (next_alpha, next_sigma) = scales(time, noisy), scales(to, noisy)
+    kept = alpha / next_alpha
+    beta = 1 - kept**2
+    mean = (noisy - beta / sigma * predict(denoiser, noisy, time)[1]) / kept
+    return mean + jnp.where(next_sigma > 0, jnp.sqrt(beta), 0) * fresh
+
+
+ODE_STEPS = {"ddim": ddim_step, "heun": heun_step}
+
+
+def sample(denoiser: Denoiser, keys: Array, shape: tuple[int, ...], solver: Solver, steps: int) -> Array:
+    """(B,) keys -> (B, *shape), from pure noise.
+
+    DDPM's times are even, so that 1,000 steps are the paper's chain. The ODE solvers' crowd towards time 0,
+    where trajectories bend.
+    """
+    times = jnp.asarray(STEPS * np.linspace(1, 0, steps + 1) ** (1 if solver == "ddpm" else 2), jnp.float32)
+
+    def step(i: Array, noisy: Array) -> Array:
+        time, to = jnp.full(len(keys), times[i]), jnp.full(len(keys), times[i + 1])
+        if solver == "ddpm":
+            return ddpm_step(denoiser, noisy, time, to, normal(keys, shape, i + 1))
+        return ODE_STEPS[solver](denoiser, noisy, time, to)
+
+    return lax.fori_loop(0, steps, step, normal(keys, shape))

@@ -1,0 +1,61 @@
+"""The model format: one safetensors file, with the config, normalisation and format version in its metadata."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from mlpcm_jax import schema
+from mlpcm_jax.data.normalization import Normalization
+from mlpcm_jax.generation import Weights
+from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.models.config import ModelConfig
+
+FORMAT_VERSION = 1
+
+
+class Contents(NamedTuple):
+    config: ModelConfig
+    normalization: Normalization
+    weights: Weights
+
+
+def write(path: Path, contents: Contents) -> None:
+    # safetensors writes an array's buffer as it lies, which would scramble one that is not contiguous.
+    tensors = {name: np.ascontiguousarray(value) for name, value in flatten_dict(contents.weights, sep="/").items()}
+    description = {
+        "format": FORMAT_VERSION,
+        "kind": "mlpcm",
+        "config": dataclasses.asdict(contents.config),
+        "normalization": dataclasses.asdict(contents.normalization),
+    }
+    write_bytes(path, safetensors.numpy.save(tensors, {"mlpcm_jax": json.dumps(description)}))
+
+
+def read(path: Path) -> Contents:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            description = json.loads((file.metadata() or {}).get("mlpcm_jax", "null"))
+            schema.require(description is not None, "it has no mlpcm-jax metadata")
+            schema.require(
+                description["format"] <= FORMAT_VERSION,
+                f"it has format {description['format']}, and this release reads up to {FORMAT_VERSION}; upgrade",
+            )
+            return Contents(
+                schema.parse(ModelConfig, description["config"], "config"),
+                schema.parse(Normalization, description["normalization"], "normalization"),
+                unflatten_dict({name: file.get_tensor(name) for name in file.offset_keys()}, sep="/"),
+            )
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read as a model: {error}") from None
+
+
+def extends(later: Weights, earlier: Weights) -> bool:
+    """Whether `later` holds every network of `earlier`, unchanged."""
+    flat = flatten_dict(later)
+    return all(name in flat and np.array_equal(flat[name], value) for name, value in flatten_dict(earlier).items())

@@ -1,0 +1,122 @@
+"""Layers shared by all networks. Each computes in the type of its first input; parameters stay float32."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mlpcm_jax import ops
+from mlpcm_jax.models.config import ModelConfig, SpatialBias
+
+
+def compute_type(config: ModelConfig) -> np.dtype:
+    if config.precision == "auto":
+        return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+    return jnp.dtype(config.precision)
+
+
+def normalize(features: Array) -> Array:
+    """Layer normalisation without parameters. It never mixes points, so it does not depend on their number."""
+    return jax.nn.standardize(features.astype(jnp.float32), epsilon=1e-5).astype(features.dtype)
+
+
+def sinusoid(position: Array, size: int) -> Array:
+    """(...,) -> (..., size): Pos(·) of Eq. 8."""
+    angles = position[..., None] * np.geomspace(1, 1e-4, size // 2, dtype=np.float32)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
+
+
+def fourier(points: Array, frequencies: int) -> Array:
+    """(..., 3) -> (..., 3 + 6 · frequencies): the coordinates, and their sines and cosines in octaves."""
+    angles = (points[..., None] * 2.0 ** np.arange(frequencies, dtype=np.float32)).reshape(*points.shape[:-1], -1)
+    return jnp.concatenate([points, jnp.sin(angles), jnp.cos(angles)], -1)
+
+
+def thin(points: Array, count: int) -> tuple[Array, np.ndarray]:
+    """(B, N, ...) -> at most `count` evenly spaced rows, and their indices."""
+    size = points.shape[1]
+    index = np.arange(min(count, size)) * size // min(count, size)
+    return (points if size <= count else points[:, index]), index.astype(np.int32)
+
+
+class Linear(nn.Module):
+    """A dense layer on the concatenation of inputs that broadcast against each other; None is left out.
+
+    The concatenation is never built, so a (B, 1, C) input is multiplied once a shape and not once a point.
+    """
+
+    features: int
+    zero: bool = False
+
+    @nn.compact
+    def __call__(self, first: Array, *others: Array | None) -> Array:
+        parts = [first, *(part for part in others if part is not None)]
+        edges = np.cumsum([0, *(part.shape[-1] for part in parts)])
+        init = nn.initializers.zeros if self.zero else nn.initializers.variance_scaling(1, "fan_in", "uniform")
+        kernel = self.param("kernel", init, (int(edges[-1]), self.features), jnp.float32).astype(first.dtype)
+        total = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32).astype(first.dtype)
+        terms = [part.astype(first.dtype) @ kernel[edges[i] : edges[i + 1]] for i, part in enumerate(parts)]
+        return sum(sorted(terms, key=jnp.size), total)
+
+
+class Dropout(nn.Module):
+    """Active exactly when the caller supplies a "dropout" key."""
+
+    rate: float
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        return nn.Dropout(self.rate, deterministic=not self.has_rng("dropout"))(features)
+
+
+class LatentIntegration(nn.Module):
+    """Multi-scale latent integration (Eq. 8), as a residual block. With no latents it is a plain MLP block."""
+
+    stage: int = 0
+
+    @nn.compact
+    def __call__(
+        self, features: Array, shape: Array | None = None, local: Array | None = None, time: Array | None = None
+    ) -> Array:
+        """(B, N, C) -> the same. `shape` and `time` are (B, 1, ·), and `local` is (B, N, ·)."""
+        width = features.shape[-1]
+        hidden = normalize(features)
+        if shape is not None:
+            scale, shift = (Linear(width, zero=True, name=name)(shape, local) for name in ("scale", "shift"))
+            hidden = (1 + scale) * hidden + shift
+        hidden = Linear(width)(nn.relu(hidden), time, sinusoid(jnp.full((1, 1), self.stage, jnp.float32), 8))
+        return features + Linear(width, zero=True)(nn.silu(hidden))
+
+
+class SpatialAttention(nn.Module):
+    """3D spatial attention (Eq. 9), as a residual block.
+
+    The paper adds the distance, which would favour far points against its own aim. Here it is subtracted,
+    with a learned positive scale for each head.
+    """
+
+    head_size: int
+    bias: SpatialBias
+    implementation: ops.Implementation
+
+    @nn.compact
+    def __call__(self, features: Array, points: Array) -> Array:
+        """(B, N, C), (B, N, 3) -> (B, N, C)."""
+        batch, count, width = features.shape
+        heads = max(1, width // self.head_size)
+        projected = Linear(3 * heads * self.head_size)(normalize(features))
+        query, key, value = jnp.unstack(projected.reshape(batch, count, 3, heads, self.head_size), axis=2)
+        decay = jnp.zeros(heads, jnp.float32)
+        if self.bias != "none":  # Heads start with different reaches.
+            decay = jnp.exp(self.param("log_decay", lambda _: jnp.linspace(1.5, -1.5, heads, dtype=jnp.float32)))
+        mixed = ops.spatial_attention(
+            normalize(query),
+            normalize(key),
+            value,
+            points,
+            decay,
+            squared=self.bias != "distance",
+            implementation="xla" if self.implementation == "xla" else "auto",
+        )
+        return features + Linear(width, zero=True)(mixed.reshape(batch, count, -1))

@@ -1,0 +1,125 @@
+"""Chooses the backend of a kernel.
+
+- "xla" is the plain-JAX reference.
+- "pallas" is the kernel of whichever platform the program is lowered for. A CPU interprets the TPU kernel.
+- "auto" takes the attached accelerator's kernel once it has compiled there and matched the reference at the same
+  sizes. Otherwise it warns, once, and takes the reference. On a CPU it is the reference.
+- "interpret_gpu" and "interpret_tpu" run that kernel in Pallas's simulator of the hardware, for debugging.
+"""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Implementation = Literal["auto", "pallas", "xla", "interpret_gpu", "interpret_tpu"]
+
+_warned: set[str] = set()
+
+
+def accelerator() -> Literal["gpu", "tpu"] | None:
+    return {"gpu": "gpu", "tpu": "tpu"}.get(jax.default_backend())  # type: ignore[return-value]
+
+
+def passes(name: str, trial: Callable[[], None]) -> bool:
+    """Whether `trial` runs without an error. The first failure under each `name` is reported."""
+    try:
+        with ThreadPoolExecutor(1) as pool:  # A new thread is outside the caller's trace and mesh.
+            pool.submit(trial).result()
+    except Exception as error:  # A compiler may raise anything, and "auto" has to survive it.
+        if name not in _warned:
+            _warned.add(name)
+            reason = " ".join(str(error).split())[:200]
+            warnings.warn(f"{name} takes the XLA path: its kernel failed on this device ({reason})", stacklevel=2)
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The function `name` in `kernels/<folder>/{reference,gpu,tpu}.py`. Its arrays share one leading batch axis."""
+
+    folder: str
+    name: str
+    comparable: Callable[..., Any] = lambda result, *arrays: result
+    """(result, *arguments) -> what must agree between backends."""
+
+    def backend(self, module: str) -> Callable[..., Any]:
+        # Imported on use: Pallas is slow to load, and most CPU runs never need it.
+        return getattr(importlib.import_module(f"mlpcm_jax.kernels.{self.folder}.{module}"), self.name)
+
+    def __call__(self, implementation: Implementation, *arrays: Array, **static: int) -> Any:
+        if implementation not in get_args(Implementation):
+            raise ValueError(f"implementation must be one of {get_args(Implementation)}, not {implementation!r}")
+
+        @jax.custom_batching.custom_vmap
+        def run(*arrays: Array) -> Any:
+            return self._run(implementation, arrays, static)
+
+        @run.def_vmap
+        def _(size: int, mapped: list[bool], *arrays: Array) -> tuple[Any, Any]:
+            """Under `vmap` the new axis joins the batch axis, so a kernel only ever runs in the form that was tried."""
+            whole = [a if m else jnp.broadcast_to(a, (size, *a.shape)) for a, m in zip(arrays, mapped, strict=True)]
+            result = run(*(lax.collapse(array, 0, 2) for array in whole))
+            result = jax.tree.map(lambda leaf: leaf.reshape(whole[0].shape[:2] + leaf.shape[1:]), result)
+            return result, jax.tree.map(lambda _: True, result)
+
+        return run(*arrays)
+
+    def _run(self, implementation: Implementation, arrays: tuple[Array, ...], static: dict[str, int]) -> Any:
+        def bound(module: str, **options: Any) -> Callable[..., Any]:
+            return functools.partial(self.backend(module), **static, **options)
+
+        if implementation == "xla" or any(array.size == 0 for array in arrays):
+            return bound("reference")(*arrays)
+        if implementation == "pallas":
+            return lax.platform_dependent(
+                *arrays, cuda=bound("gpu"), tpu=bound("tpu"), cpu=bound("tpu", interpret=True)
+            )
+        if implementation == "interpret_gpu":
+            return bound("gpu", interpret=True)(*arrays)
+        if implementation == "interpret_tpu":
+            simulator = importlib.import_module("jax.experimental.pallas.tpu").InterpretParams()
+            return bound("tpu", interpret=simulator)(*arrays)
+
+        device = accelerator()
+        sizes = tuple((array.shape, array.dtype) for array in arrays)
+        if device is None or not _matches_reference(self, device, sizes, tuple(static.items())):
+            return bound("reference")(*arrays)
+        platform = {"cuda" if device == "gpu" else "tpu": bound(device)}
+        return lax.platform_dependent(*arrays, default=bound("reference"), **platform)
+
+
+@functools.cache
+def _matches_reference(
+    kernel: Kernel,
+    device: str,
+    sizes: tuple[tuple[tuple[int, ...], np.dtype], ...],
+    static: tuple[tuple[str, int], ...],
+) -> bool:
+    def trial() -> None:
+        # Small whole numbers make float32 arithmetic exact, so any difference is a fault and not rounding.
+        # Two clouds stand for a batch. Integer arguments are indices below the kernel's one static size.
+        random, options = np.random.default_rng(0), dict(static)
+        arrays = [
+            random.integers(static[0][1] if dtype == np.int32 else 1024, size=(min(shape[0], 2), *shape[1:])).astype(
+                dtype
+            )
+            for shape, dtype in sizes
+        ]
+        found, wanted = (
+            kernel.comparable(jax.jit(functools.partial(kernel.backend(module), **options))(*arrays), *arrays)
+            for module in (device, "reference")
+        )
+        if not jax.tree.all(jax.tree.map(np.array_equal, found, wanted)):
+            raise ArithmeticError("its result differs from the reference")
+
+    return passes(kernel.name, trial)

@@ -1,0 +1,100 @@
+"""Moving features between points and a voxel grid, in PVCNN's convention."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from mlpcm_jax.kernels.voxel_scatter import reference
+from mlpcm_jax.ops import shapes
+from mlpcm_jax.ops.batching import over_batch
+from mlpcm_jax.ops.dispatch import Implementation, Kernel
+from mlpcm_jax.ops.neighbours import gather
+
+_SCATTER = Kernel("voxel_scatter", "scatter_sum")
+_MAX_RESOLUTION = 1290  # The last whose cells an int32 can number.
+
+
+def _grid_coordinates(points: Array, resolution: int) -> Array:
+    """(B, N, 3) -> (B, N, 3) in [0, r - 1]: centred, with the cloud's bounding sphere inscribed in the grid."""
+    points = jax.lax.stop_gradient(points)
+    points -= points[:, :1]  # Exact for a cloud far from the origin, whose mean would be rounded.
+    points -= points.mean(1, keepdims=True)
+    radius = jnp.sqrt((points**2).sum(-1, keepdims=True).max(1, keepdims=True))
+    return jnp.clip((points / jnp.where(radius > 0, 2 * radius, 1) + 0.5) * resolution, 0, resolution - 1)
+
+
+def _cell_number(cell: Array, resolution: int) -> Array:
+    x, y, z = jnp.moveaxis(cell.astype(jnp.int32), -1, 0)
+    return (x * resolution + y) * resolution + z
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _scatter(features: Array, cells: Array, cell_count: int, implementation: Implementation) -> Array:
+    return _SCATTER(implementation, features, cells, cell_count=cell_count)
+
+
+_scatter.defvjp(
+    lambda features, cells, *static: (_scatter(features, cells, *static), cells),
+    lambda _count, _implementation, cells, cotangent: (gather(cotangent, cells), None),
+)
+
+
+def voxelize(
+    points: ArrayLike, features: ArrayLike, resolution: int, *, implementation: Implementation = "auto"
+) -> Array:
+    """(..., N, 3), (..., N, C) -> (..., r, r, r, C): each cell's mean feature, and 0 in empty cells.
+
+    Gradients reach the features only.
+    """
+    (cloud,) = shapes.clouds(points=points)
+    if shapes.whole_number("resolution", resolution) > _MAX_RESOLUTION:
+        raise ValueError(f"resolution must be at most {_MAX_RESOLUTION}, not {resolution}")
+    return _voxelize(cloud, shapes.point_features(features, cloud), int(resolution), implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _voxelize(points: Array, features: Array, resolution: int, implementation: Implementation) -> Array:
+    def average(points: Array, features: Array) -> Array:
+        cells = _cell_number(jnp.round(_grid_coordinates(points, resolution)), resolution)
+        # Dividing at the points, not in the far larger grid, means that the grid is written once.
+        crowd = gather(reference.scatter_sum(jnp.ones_like(points[..., :1]), cells, resolution**3), cells)
+        grid = _scatter(features.astype(jnp.float32) / crowd, cells, resolution**3, implementation)
+        return grid.astype(features.dtype).reshape(len(grid), *[resolution] * 3, features.shape[-1])
+
+    return over_batch(average, points=(points, 2), features=(features, 2))
+
+
+def devoxelize(points: ArrayLike, grid: ArrayLike, *, implementation: Implementation = "auto") -> Array:
+    """(..., N, 3), (..., r, r, r, C) -> (..., N, C) by trilinear interpolation. Gradients reach the grid only.
+
+    It is eight gathers that XLA fuses, so it has no Pallas kernel.
+    """
+    if implementation not in ("auto", "xla"):
+        raise ValueError(f'devoxelize has the implementations "auto" and "xla", not {implementation!r}')
+    cube = shapes.floating(jnp.asarray(grid))
+    if cube.ndim < 4 or len(set(cube.shape[-4:-1])) > 1 or cube.shape[-2] == 0:
+        raise ValueError(f"grid must have shape (..., r, r, r, C), not {cube.shape}")
+    return _devoxelize(*shapes.clouds(points=points), cube)
+
+
+@jax.jit
+def _devoxelize(points: Array, grid: Array) -> Array:
+    return over_batch(_trilinear, points=(points, 2), grid=(grid, 4))
+
+
+def _trilinear(points: Array, grid: Array) -> Array:
+    resolution = grid.shape[1]
+    rows = grid.reshape(len(grid), resolution**3, grid.shape[-1])
+    where = _grid_coordinates(points, resolution)
+    low, high = jnp.floor(where), jnp.ceil(where)
+    fraction = where - low
+    total = jnp.zeros(())
+    for corner in itertools.product((False, True), repeat=3):
+        upper = jnp.array(corner)
+        weight = jnp.where(upper, fraction, 1 - fraction).prod(-1, keepdims=True)
+        total += weight * gather(rows, _cell_number(jnp.where(upper, high, low), resolution))
+    return total.astype(grid.dtype)

@@ -1,0 +1,87 @@
+"""The state and the one compiled update that every stage shares."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from optax.contrib import MuonDimensionNumbers, muon
+
+from mlpcm_jax.generation import Weights
+from mlpcm_jax.training.config import StageConfig
+from mlpcm_jax.training.stages import Metrics, Stage
+
+_MUON_SIZES = range(32, 257)
+
+
+class State(NamedTuple):
+    step: Array
+    params: Weights
+    optimizer: Any
+    average: Weights
+    """The evaluation EMA, which is what a stage exports."""
+    target: Weights
+    skipped: Array
+    """How many steps so far had a loss or gradient that was not finite."""
+    skipped_in_a_row: Array
+
+
+def learning_rate(settings: StageConfig, step: Array) -> Array:
+    """A linear warm-up, a plateau, and a linear fall over the last `decay_share` of the steps."""
+    rising = (step + 1) / (settings.warmup + 1)
+    falling = (settings.steps - step) / max(1, settings.decay_share * settings.steps)
+    return settings.learning_rate * jnp.minimum(jnp.minimum(rising, falling), 1)
+
+
+def _hidden_matrices(params: Weights) -> Weights:
+    """What Muon takes from Adam: thin matrices gain nothing, and wide ones would cost more than the step itself."""
+    return jax.tree.map(
+        lambda leaf: MuonDimensionNumbers() if leaf.ndim == 2 and all(n in _MUON_SIZES for n in leaf.shape) else None,
+        params,
+    )
+
+
+def _direction(settings: StageConfig) -> optax.GradientTransformation:
+    """The update at a learning rate of 1."""
+    direction = optax.adam(1.0, b2=0.99)
+    if settings.optimizer == "muon":  # `consistent_rms` sizes its updates like Adam's, so one rate serves both.
+        direction = muon(
+            1.0, beta=0.9, adam_b2=0.99, muon_weight_dimension_numbers=_hidden_matrices, consistent_rms=0.3
+        )
+    return optax.chain(optax.clip_by_global_norm(settings.clip), direction) if settings.clip else direction
+
+
+def _key(stage: Stage, purpose: int) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(stage.config.seed), sum(stage.name.encode())), purpose)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def initial_state(stage: Stage, frozen: Weights, points: Array) -> State:
+    params = stage.init(frozen, points, _key(stage, 0))
+    zero = jnp.zeros((), jnp.int32)
+    target = {} if stage.target_ema is None else params
+    return State(zero, params, _direction(stage.settings).init(params), params, target, zero, zero)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def train_step(stage: Stage, state: State, frozen: Weights, points: Array) -> tuple[State, Metrics]:
+    """One update on a batch (B, N, 3). Its randomness depends on the seed and the step alone, so resuming is exact."""
+    settings, key = stage.settings, jax.random.fold_in(_key(stage, 1), state.step)
+    (loss, metrics), gradient = jax.value_and_grad(
+        lambda params: stage.loss(frozen | params, state.target, points, key, state.step), has_aux=True
+    )(state.params)
+    norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
+    direction, optimizer = _direction(settings).update(gradient, state.optimizer, state.params)
+    params = optax.tree.add_scale(state.params, rate, direction)
+
+    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    params, optimizer = optax.tree.where(finite, (params, optimizer), (state.params, state.optimizer))
+    # The average remembers at most a tenth of the run so far, or a short run would keep its initial weights.
+    memory = jnp.minimum(settings.ema, state.step / (state.step + 10))
+    average = optax.incremental_update(params, state.average, 1 - memory)
+    target = {} if stage.target_ema is None else optax.incremental_update(params, state.target, 1 - stage.target_ema)
+    skipped = state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
+    state = State(state.step + 1, params, optimizer, average, target, *skipped)
+    return state, {"loss": loss, **metrics, "gradient_norm": norm, "learning_rate": rate}

@@ -1,0 +1,89 @@
+"""What a stage's folder records about its run, so that nothing is resumed or reused under different conditions."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from mlpcm_jax import schema
+from mlpcm_jax.generation import Weights
+from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.model import weights_path
+from mlpcm_jax.models.config import ModelConfig
+from mlpcm_jax.training.stages import Stage
+
+FORMAT_VERSION = 1
+
+
+def model_settings(stage: Stage, model: ModelConfig) -> dict[str, Any]:
+    """The settings of `model` that define the networks of `stage`."""
+    flat = schema.flatten(model)
+    return {f"model.{name}": value for name, value in flat.items() if name.split(".")[0] in stage.model_settings}
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
+    before, now = json.loads(json.dumps([before, now]))
+    changed = [name for name in before if name in now and before[name] != now[name]]
+    return "; ".join(f"config.{name} was {before[name]} and is now {now[name]}" for name in changed)
+
+
+def weights_digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for _, array in sorted(flatten_dict(weights).items()):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+class StageFolder:
+    """`<workdir>/<stage>/` and the stage's weights file beside it."""
+
+    def __init__(self, workdir: Path, stage: Stage, data_digest: str) -> None:
+        self.stage, self.path, self.weights = stage, workdir / stage.name, weights_path(workdir, stage.name)
+        self._record_path, self._data_digest = self.path / "run.json", data_digest
+        # The path is left out, as the digest knows the data wherever it lies. The steps may grow.
+        self._settings = model_settings(stage, stage.config.model) | {
+            name: value
+            for name, value in schema.flatten(stage.config).items()
+            if name.split(".")[0] in ("seed", "data", stage.name) and name not in ("data.path", f"{stage.name}.steps")
+        }
+
+    def _refuse(self, reason: str) -> None:
+        raise ValueError(
+            f"{self.path} belongs to another run: {reason}. Use a new workdir, or delete that folder and "
+            f"{self.weights.name} to train the {self.stage.name} stage again"
+        )
+
+    def check(self, earlier_digest: str | None = None) -> None:
+        """Raises if the folder was trained with other settings or data, or on other weights than `earlier_digest`."""
+        if not self._record_path.exists():
+            if self.weights.exists():
+                self._refuse(f"{self.weights.name} exists, but there is no record of how it was trained")
+            return
+        record = json.loads(self._record_path.read_bytes())
+        if record["format"] > FORMAT_VERSION:
+            self._refuse("a later release wrote it")
+        if changes := differences(record["settings"], self._settings):
+            self._refuse(changes)
+        if record["data"] != self._data_digest:
+            self._refuse("the training shapes have changed")
+        if earlier_digest not in (None, record["earlier_stages"]):
+            self._refuse("an earlier stage has been trained again since")
+
+    def finished_steps(self) -> int:
+        """How many steps the weights file has had, or 0 without one."""
+        if not (self.weights.exists() and self._record_path.exists()):
+            return 0
+        return json.loads(self._record_path.read_bytes())["finished_steps"]
+
+    def record(self, earlier_digest: str, finished_steps: int) -> None:
+        record = {
+            "format": FORMAT_VERSION,
+            "settings": self._settings,
+            "data": self._data_digest,
+            "earlier_stages": earlier_digest,
+            "finished_steps": finished_steps,
+        }
+        write_bytes(self._record_path, json.dumps(record, indent=1).encode())
