@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from mlpcm_jax.configs import compact_cpu
+from mlpcm_jax.configs import compact
 
 
 def get_config() -> ConfigDict:
-    config = compact_cpu.get_config()
+    config = compact.get_config("cpu")
     config.data.update(path="builtin", builtin_shapes=64)
     model = config.model
     model.points = 128

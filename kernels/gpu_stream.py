@@ -40,14 +40,14 @@ def load(ref: Any) -> Array:
     return plgpu.load(ref, layout=strided(ref.shape[0]), optimized=False)
 
 
-def splat(value: np.generic, size: int) -> Array:
+def splat(value: np.number, size: int) -> Array:
     return plgpu.layout_cast(jnp.full((size,), value), strided(size))
 
 
 def stream(
     queries: Array,
     points: Array,
-    start: Sequence[np.generic],
+    start: Sequence[np.number],
     update: Update,
     *,
     block: int,

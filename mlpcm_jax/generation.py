@@ -3,6 +3,7 @@
 import functools
 from typing import Any, Literal
 
+import flax.linen as nn
 import jax
 from jax import Array
 
@@ -25,18 +26,22 @@ def networks(config: ModelConfig, sampler: Sampler) -> set[str]:
     return upper | {"student" if sampler == "consistency" else "teacher"} if config.latents.point_level else upper
 
 
-def run_vae(config: ModelConfig, weights: Weights, method: str, *arguments: Any) -> Any:
-    return VAE(config).apply({"params": weights["vae"]}, *arguments, method=method)
+def _apply(network: nn.Module, params: Any, *arguments: Any, dropout: Array | None = None, **options: Any) -> Any:
+    rngs = None if dropout is None else {"dropout": dropout}
+    return network.apply({"params": params}, *arguments, rngs=rngs, **options)
+
+
+def run_vae(config: ModelConfig, weights: Weights, method: str, *arguments: Any, dropout: Array | None = None) -> Any:
+    return _apply(VAE(config), weights["vae"], *arguments, dropout=dropout, method=method)
 
 
 def point_denoiser(config: ModelConfig, params: Any, upper: Upper, dropout: Array | None = None) -> schedule.Denoiser:
-    rngs = None if dropout is None else {"dropout": dropout}
-    return lambda noisy, time: PointDenoiser(config).apply({"params": params}, noisy, time, upper, rngs=rngs)
+    return lambda noisy, time: _apply(PointDenoiser(config), params, noisy, time, upper, dropout=dropout)
 
 
 def upper_denoiser(config: ModelConfig, params: Any, slots: Slots) -> schedule.Denoiser:
     # It is called inside the VAE's descent, and must not become its submodule.
-    return lambda noisy, time: UpperDenoiser(config, parent=None).apply({"params": params}, noisy, time, slots)
+    return lambda noisy, time: _apply(UpperDenoiser(config, parent=None), params, noisy, time, slots)
 
 
 def sample_upper(config: ModelConfig, weights: Weights, keys: Array) -> Upper:

@@ -60,7 +60,7 @@ def _run_batches(function: Callable[[np.ndarray], Any], count: int) -> Iterator[
 
 def _whole(name: str, value: Any, least: int, most: int) -> int:
     schema.require(
-        isinstance(value, int | np.integer) and least <= value <= most,
+        isinstance(value, int | np.integer) and least <= int(value) <= most,
         f"{name} must be a whole number from {least} to {most}, not {value!r}",
     )
     return int(value)
@@ -80,8 +80,8 @@ class Model:
         teacher: by default 50, 25 and 1,000). Unset, it is the student, or DDIM in a model that has none yet.
         """
         batches = self.sample_batches(count, seed, steps, sampler)
-        dtype = self.normalization.typical.output_type
-        shapes, done = np.empty((count, self.config.sampling.points, 3), dtype), 0
+        shapes: np.ndarray = np.empty((count, self.config.sampling.points, 3), self.normalization.typical.output_type)
+        done = 0
         for batch in batches:
             shapes[done : done + len(batch)] = batch
             done += len(batch)

@@ -35,7 +35,8 @@ def _first_gaps(position: Array, size: int) -> Array:
 
 def _narrow(gap: Array, position: Array, xyz: Sequence[Array], last: Array, last_xyz: Sequence[Array]) -> Array:
     distance = lax.bitcast_convert_type(squared_distance(xyz, last_xyz), jnp.int32)
-    return jnp.where(position == last, _TAKEN, jnp.minimum(gap, distance))
+    # The vector must be the first choice: with a scalar there, Mosaic would treat the result as unsigned.
+    return jnp.where(position != last, jnp.minimum(gap, distance), _TAKEN)
 
 
 def _widest(gap: Array, position: Array) -> Array:

@@ -27,16 +27,14 @@ def scatter_sum(features: Array, cells: Array, cell_count: int, interpret: bool 
     vectors, rows = pad_axis(vectors, 0, _POINTS_A_BLOCK), pad_axis(rows, 0, _POINTS_A_BLOCK)
     grid = jax.new_ref(jnp.zeros((batch * rows_a_cloud, sharing * width), features.dtype))
 
-    def body(vectors_ref: Any, rows_ref: Any, grid_ref: Any) -> None:
+    def body(vectors_ref: Any, rows_ref: Any) -> None:
         first = lax.axis_index("block") * _POINTS_A_BLOCK
         for i in range(_POINTS_A_BLOCK):
-            row, vector = grid_ref.at[rows_ref[first + i]], load(vectors_ref.at[first + i])
+            row, vector = grid.at[rows_ref[first + i]], load(vectors_ref.at[first + i])
             if interpret:  # The interpreter has no atomics, and needs none: it runs one block at a time.
                 row[...] = load(row) + vector
             else:
                 plgpu.atomic_add(row, vector)
 
-    launch(lambda *refs: body(*refs, grid), interpret, grid=(len(rows) // _POINTS_A_BLOCK,), grid_names=("block",))(
-        vectors, rows
-    )
+    launch(body, interpret, grid=(len(rows) // _POINTS_A_BLOCK,), grid_names=("block",))(vectors, rows)
     return jax.freeze(grid).reshape(batch, -1, width)[:, :cell_count, :channels]

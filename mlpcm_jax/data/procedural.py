@@ -96,6 +96,6 @@ def shape(name: str, random: Generator, points: int) -> np.ndarray:
     parts = CLASSES[name](random)
     areas = np.array([part.area for part in parts])
     counts = random.multinomial(points, areas / areas.sum())
-    cloud = np.concatenate([part.sample(random, count) for part, count in zip(parts, counts, strict=True)])
+    cloud = np.concatenate([part.sample(random, count) for part, count in zip(parts, counts.tolist(), strict=True)])
     low, high = cloud.min(0), cloud.max(0)
     return ((cloud[random.permutation(points)] - (low + high) / 2) / np.linalg.norm(high - low)).astype(np.float32)

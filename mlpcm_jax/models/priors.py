@@ -20,7 +20,7 @@ class PointDenoiser(nn.Module):
     def __call__(self, noisy: Array, time: Array, upper: Upper) -> Array:
         """(B, N, 3 + D_h), (B,) -> v, (B, N, 3 + D_h)."""
         alpha, sigma = schedule.scales(time, noisy)
-        output = UNet(self.config.denoiser, self.config, noisy.shape[-1])(noisy, upper, time, alpha)
+        output = UNet(self.config.denoiser, self.config, noisy.shape[-1])(noisy, upper, time)
         if self.config.prediction == "v":
             return output
         if self.config.prediction == "mixed":  # One logit a channel, not an element, keeps points interchangeable.

@@ -33,18 +33,16 @@ class LocalLatents(nn.Module):
     model: ModelConfig
 
     @nn.compact
-    def __call__(self, points: Array, upper: Upper, signal: Array | float) -> Array:
-        """(B, N, 3) -> (B, N, width). Noisy points are matched to places shrunk by the same `signal`, α_t."""
+    def __call__(self, points: Array, upper: Upper) -> Array:
+        """(B, N, 3) -> (B, N, width)."""
         parts = []
         for level, (places, values) in enumerate(itertools.zip_longest(upper.places, upper.values[1:])):
             # A level's places keep their order from shape to shape, so each can learn what it usually is.
             identity = self.param(f"places_{level}", nn.initializers.normal(0.5), (places.shape[1], _PLACE_SIZE))
             table = [places, jnp.broadcast_to(identity, (len(places), *identity.shape))]
             table += [] if values is None else [values]
-            near = ops.interpolate(
-                points, signal * places, jnp.concatenate(table, -1), implementation=self.model.implementation
-            )
-            offset = signal * near[..., :3] - points
+            near = ops.interpolate(points, places, jnp.concatenate(table, -1), implementation=self.model.implementation)
+            offset = near[..., :3] - points
             parts += [near, offset / jnp.sqrt((offset**2).sum(-1, keepdims=True) + 0.04)]
         return Linear(self.width)(jnp.concatenate(parts, -1).astype(compute_type(self.model)))
 
@@ -57,9 +55,7 @@ class UNet(nn.Module):
     outputs: int
 
     @nn.compact
-    def __call__(
-        self, cloud: Array, upper: Upper | None = None, time: Array | None = None, signal: Array | float = 1.0
-    ) -> Array:
+    def __call__(self, cloud: Array, upper: Upper | None = None, time: Array | None = None) -> Array:
         """(B, N, 3 + C) -> (B, N, outputs) float32, zero at the start of training. `time` is (B,)."""
         config, implementation, dtype = self.config, self.model.implementation, compute_type(self.model)
         points = cloud[..., :3]
@@ -67,7 +63,7 @@ class UNet(nn.Module):
         shape, local = clock, None
         if upper is not None and upper.values:
             shape = Linear(config.condition_width)(upper.values[0].astype(dtype), clock)
-            local = LocalLatents(config.local_width, self.model)(points, upper, signal)
+            local = LocalLatents(config.local_width, self.model)(points, upper)
         if shape is not None:
             shape = nn.silu(Linear(config.condition_width)(nn.silu(shape)))
 

@@ -11,6 +11,15 @@ from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
+def _can_map_over(mesh: AbstractMesh) -> bool:
+    """False where an enclosing `shard_map` or `vmap` has taken every axis, which JAX reveals only by refusing."""
+    try:
+        jax.shard_map(lambda: None, mesh=mesh, in_specs=(), out_specs=None)()
+    except ValueError:
+        return False
+    return True
+
+
 def _split_batch(mesh: AbstractMesh, batch: tuple[int, ...], batched: list[tuple[Array, int]]) -> list[tuple[str, ...]]:
     """The mesh axes over which each batch axis is split."""
     split: list[tuple[str, ...]] = [()] * len(batch)
@@ -53,7 +62,7 @@ def over_batch(function: Callable[..., Any], **named: tuple[Array, int]) -> Any:
         return jax.tree.map(lambda result: result.reshape(shape + result.shape[1:]), function(*flat))
 
     mesh = max((jax.typeof(array).sharding.mesh for array in arrays), key=lambda found: found.size)
-    if mesh.size <= 1 or mesh.are_all_axes_manual:
+    if mesh.size <= 1 or not _can_map_over(mesh):
         return local(*arrays)
 
     split = _split_batch(mesh, batch, list(named.values()))
@@ -72,6 +81,5 @@ def over_batch(function: Callable[..., Any], **named: tuple[Array, int]) -> Any:
         mesh=mesh,
         in_specs=tuple(map(spec, leading.values())),
         out_specs=spec(batch),
-        axis_names={*mesh.auto_axes, *mesh.explicit_axes},
         check_vma=False,
     )(*arrays)

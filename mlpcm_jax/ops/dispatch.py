@@ -19,6 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax._src.config import _check_vma
+
+from mlpcm_jax.ops.batching import over_batch
 
 Implementation = Literal["auto", "pallas", "xla", "interpret_gpu", "interpret_tpu"]
 
@@ -41,6 +44,14 @@ def passes(name: str, trial: Callable[[], None]) -> bool:
             warnings.warn(f"{name} takes the XLA path: its kernel failed on this device ({reason})", stacklevel=2)
         return False
     return True
+
+
+def _vary_like_arguments(kernel: Callable[..., Any], *arrays: Array) -> Any:
+    """Inside a caller's `shard_map`, says over which mesh axes the result varies, which Pallas cannot tell."""
+    varying = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+    with _check_vma(False):
+        result = kernel(*arrays)
+    return lax.pcast(result, tuple(varying), to="varying") if varying else result
 
 
 @dataclass(frozen=True)
@@ -68,15 +79,15 @@ class Kernel:
         def _(size: int, mapped: list[bool], *arrays: Array) -> tuple[Any, Any]:
             """Under `vmap` the new axis joins the batch axis, so a kernel only ever runs in the form that was tried."""
             whole = [a if m else jnp.broadcast_to(a, (size, *a.shape)) for a, m in zip(arrays, mapped, strict=True)]
-            result = run(*(lax.collapse(array, 0, 2) for array in whole))
-            result = jax.tree.map(lambda leaf: leaf.reshape(whole[0].shape[:2] + leaf.shape[1:]), result)
+            result = over_batch(run, **{str(i): (array, array.ndim - 2) for i, array in enumerate(whole)})
             return result, jax.tree.map(lambda _: True, result)
 
         return run(*arrays)
 
     def _run(self, implementation: Implementation, arrays: tuple[Array, ...], static: dict[str, int]) -> Any:
         def bound(module: str, **options: Any) -> Callable[..., Any]:
-            return functools.partial(self.backend(module), **static, **options)
+            function = functools.partial(self.backend(module), **static, **options)
+            return function if module == "reference" else functools.partial(_vary_like_arguments, function)
 
         if implementation == "xla" or any(array.size == 0 for array in arrays):
             return bound("reference")(*arrays)

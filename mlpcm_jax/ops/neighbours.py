@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from mlpcm_jax.ops import shapes
@@ -15,7 +16,13 @@ from mlpcm_jax.ops.dispatch import Implementation, Kernel
 
 def gather(rows: Array, index: Array) -> Array:
     """(B, N, C), (B, ...) -> (B, ..., C): each cloud's rows at its own indices."""
-    return jax.vmap(lambda table, where: table.at[where].get(mode="clip", wrap_negative_indices=False))(rows, index)
+    mesh = jax.typeof(index).sharding.mesh
+    whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None  # No cloud is split over devices.
+
+    def one_cloud(table: Array, where: Array) -> Array:
+        return table.at[where].get(mode="clip", wrap_negative_indices=False, out_sharding=whole)
+
+    return jax.vmap(one_cloud)(rows, index)
 
 
 def _distances_only(found: tuple[Array, Array], queries: Array, points: Array) -> tuple[Array, Array]:

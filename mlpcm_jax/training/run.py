@@ -91,8 +91,8 @@ def train(
 
     digest = batches.digest()
     folders = [StageFolder(workdir, each, digest) for each in chosen]
-    for folder in folders:  # All are checked now, and not after hours of an earlier stage.
-        folder.check()
+    for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.
+        folder.check(earlier_will_train=not all(before.is_finished() for before in folders[:i]))
     console.print(
         f"{len(dataset.train)} training and {len(dataset.validation)} validation shapes, "
         f"on {jax.device_count()} × {jax.devices()[0].device_kind}"
@@ -104,8 +104,8 @@ def train(
 
     for folder in folders:
         current, earlier_digest = folder.stage, weights_digest(frozen)
-        folder.check(earlier_digest)
-        if folder.finished_steps() == current.settings.steps:
+        folder.check(earlier_digest=earlier_digest)
+        if folder.is_finished():
             console.print(f"{current.name}: already trained")
             frozen = model_file.read(folder.weights).weights
         else:

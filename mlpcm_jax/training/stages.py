@@ -68,7 +68,7 @@ class VAEStage(Stage):
         latents = model.encode(shapes)
         groups = {"data": shapes, "reconstruction": model.decode(latents)}
         if latents.upper.places:
-            groups["sketch"] = latents.frame.undo(latents.upper.places[-1])
+            groups["sketch"] = latents.frame.undo(np.asarray(latents.upper.places[-1]))
         return groups
 
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
@@ -78,9 +78,7 @@ class VAEStage(Stage):
         """Eq. 2, with every term summed over a shape, plus the upper levels' Chamfer loss."""
         model, settings = self.config.model, self.config.vae
         noise_key, dropout_key = jax.random.split(key)
-        decoded, encoding = VAE(model).apply(
-            {"params": weights["vae"]}, points, noise_key, rngs={"dropout": dropout_key}
-        )
+        decoded, encoding = run_vae(model, weights, "__call__", points, noise_key, dropout=dropout_key)
         # Levels are named as in the paper: z0 is the points and the last is the shape code.
         top = len(encoding.upper.values)
         kl = {f"kl_z{top - i}": posterior.kl().mean() for i, posterior in enumerate(encoding.posteriors)}

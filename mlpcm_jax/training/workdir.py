@@ -56,7 +56,7 @@ class StageFolder:
             f"{self.weights.name} to train the {self.stage.name} stage again"
         )
 
-    def check(self, earlier_digest: str | None = None) -> None:
+    def check(self, *, earlier_digest: str | None = None, earlier_will_train: bool = False) -> None:
         """Raises if the folder was trained with other settings or data, or on other weights than `earlier_digest`."""
         if not self._record_path.exists():
             if self.weights.exists():
@@ -69,8 +69,14 @@ class StageFolder:
             self._refuse(changes)
         if record["data"] != self._data_digest:
             self._refuse("the training shapes have changed")
-        if earlier_digest not in (None, record["earlier_stages"]):
-            self._refuse("an earlier stage has been trained again since")
+        if earlier_will_train or earlier_digest not in (None, record["earlier_stages"]):
+            self._refuse("it was trained on other weights of an earlier stage")
+        name, steps = self.stage.name, self.stage.settings.steps
+        if steps < self.finished_steps():
+            self._refuse(f"config.{name}.steps is {steps}, but it has had {self.finished_steps()}")
+
+    def is_finished(self) -> bool:
+        return self.finished_steps() == self.stage.settings.steps
 
     def finished_steps(self) -> int:
         """How many steps the weights file has had, or 0 without one."""

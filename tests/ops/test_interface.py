@@ -1,0 +1,92 @@
+"""Arguments, transformations, and how "auto" chooses."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mlpcm_jax import ops
+from mlpcm_jax.ops import dispatch, neighbours
+
+CLOUD = np.zeros((10, 3), np.float32)
+
+
+def every_operation(a, b, backend):
+    grid = ops.voxelize(a, a, 3, implementation=backend)
+    return (
+        ops.farthest_point_sample(a, 4, implementation=backend),
+        *ops.knn(a, b, 2, implementation=backend),
+        ops.chamfer(a, b, implementation=backend),
+        ops.interpolate(a, b, b, implementation=backend),
+        grid,
+        ops.devoxelize(a, grid),
+    )
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_batch_axes_broadcast_like_vmap(backend, random):
+    a, b = (random.normal(size=shape).astype(np.float32) for shape in [(2, 3, 20, 3), (3, 9, 3)])
+    single = jax.jit(lambda a, b: every_operation(a, b, backend))
+    mapped = jax.jit(jax.vmap(jax.vmap(single), (0, None)))(a, b)
+    for whole, by_vmap, one in zip(single(a, b), mapped, single(a[1, 2], b[2]), strict=True):
+        np.testing.assert_allclose(whole, by_vmap, atol=1e-5)
+        np.testing.assert_allclose(whole[1, 2], one, atol=1e-5)
+
+
+def test_an_empty_batch_gives_empty_results():
+    clouds = np.zeros((0, 10, 3), np.float32)
+    assert [len(result) for result in every_operation(clouds, clouds, "pallas")] == [0] * 7
+
+
+def test_half_precision_features_keep_their_type():
+    features = jnp.ones((10, 2), jnp.bfloat16)
+    grid = ops.voxelize(CLOUD, features, 2)
+    assert (
+        grid.dtype == ops.devoxelize(CLOUD, grid).dtype == ops.interpolate(CLOUD, CLOUD, features).dtype == "bfloat16"
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.knn(CLOUD, CLOUD, 11), "k=11 is more than the 10 points"),
+        (lambda: ops.knn(CLOUD, CLOUD, 0), "k must be at least 1"),
+        (lambda: ops.knn(CLOUD, CLOUD, 2.0), "k must be a Python integer"),
+        (lambda: ops.farthest_point_sample(CLOUD, 11), "count=11 is more than"),
+        (lambda: ops.farthest_point_sample(CLOUD.T, 2), r"shape \(..., N, 3\)"),
+        (lambda: ops.chamfer(CLOUD, CLOUD[:0]), "b has no points"),
+        (lambda: ops.chamfer(np.zeros((2, 5, 3)), np.zeros((3, 5, 3))), "do not broadcast"),
+        (lambda: ops.chamfer(CLOUD, CLOUD, implementation="triton"), "implementation must be one of"),
+        (lambda: ops.voxelize(CLOUD, CLOUD[:9], 4), "a row a point"),
+        (lambda: ops.voxelize(CLOUD, CLOUD, 2000), "resolution must be at most"),
+        (lambda: ops.devoxelize(CLOUD, np.zeros((2, 3, 3, 1))), "grid must have shape"),
+    ],
+)
+def test_impossible_requests_name_their_cause(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+@pytest.mark.parametrize("fault", [None, "crashes", "is wrong"])
+def test_auto_takes_a_kernel_only_if_it_works(fault, monkeypatch, random):
+    reference = neighbours._FPS.backend("reference")
+
+    def stand_in(points, count):
+        if fault == "crashes":
+            raise RuntimeError("no such instruction")
+        return jnp.bitwise_xor(reference(points, count), int(fault == "is wrong"))
+
+    monkeypatch.setattr(dispatch, "accelerator", lambda: "gpu")
+    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr("mlpcm_jax.kernels.fps.gpu.farthest_point_sample", stand_in)
+    dispatch._matches_reference.cache_clear()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for size in (30, 31):
+            function = jax.jit(lambda points: neighbours._FPS("auto", points, count=5))
+            lowered = function.trace(random.normal(size=(1, size, 3))).lower(lowering_platforms=("cuda",))
+            assert ("stablehlo.xor" in lowered.as_text()) == (fault is None)
+    dispatch._matches_reference.cache_clear()
+    assert sum("takes the XLA path" in str(warning.message) for warning in said) == (fault is not None)

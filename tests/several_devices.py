@@ -1,0 +1,65 @@
+"""Checks that need four devices. `test_sharding.py` runs each in a process of its own, as the count is set at start."""
+
+import re
+import sys
+
+import jax
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+import numpy as np
+from conftest import tiny_config
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import mlpcm_jax as mj
+from mlpcm_jax import ops
+from mlpcm_jax.training.config import check
+from mlpcm_jax.training.stages import stages
+from mlpcm_jax.training.step import initial_state, train_step
+
+
+def collectives(compiled):
+    return set(re.findall(r"(all-gather|all-reduce|all-to-all|collective-permute)[-a-z]*\(", compiled.as_text()))
+
+
+def operations(backend):
+    def run(a, b):
+        grid = ops.voxelize(a, a, 3, implementation=backend)
+        gradient = jax.grad(lambda a: ops.chamfer(a, b, implementation=backend).sum())(a)
+        centres = ops.farthest_point_sample(a, 5, implementation=backend)
+        return centres, ops.knn(a, b, 3, implementation=backend), gradient, ops.devoxelize(a, grid)
+
+    a = np.random.default_rng(0).normal(size=(8, 40, 3)).astype(np.float32)
+    b = a[0, :20] + 1
+    wanted = jax.jit(run)(a, b)
+
+    def agrees(found):
+        jax.tree.map(lambda x, y: np.testing.assert_allclose(np.reshape(x, y.shape), y, atol=1e-5), found, wanted)
+
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.make_mesh((4,), ("data",), (kind,))
+        sharded = jax.device_put(a, NamedSharding(mesh, P("data")))
+        np.testing.assert_array_equal(ops.farthest_point_sample(sharded, 5, implementation=backend), wanted[0])
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(run).lower(sharded, b).compile()
+            assert not collectives(compiled)
+            agrees(compiled(sharded, b))
+            agrees(jax.jit(jax.vmap(run, (0, None)))(sharded, b))
+    agrees(jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")))(sharded, b))
+    agrees(jax.pmap(run, in_axes=(0, None))(a.reshape(4, 2, 40, 3), b))
+
+
+def training(workdir):
+    weights = mj.train(tiny_config(), workdir).weights
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+    frozen = jax.device_put(weights, NamedSharding(mesh, P()))
+    points = jax.device_put(np.zeros((4, 128, 3), np.float32), NamedSharding(mesh, P("data")))
+    stage = stages(check(tiny_config()))[1]
+    state = initial_state(stage, frozen, points)
+    assert collectives(train_step.lower(stage, state, frozen, points).compile()) == {"all-reduce"}
+
+
+if __name__ == "__main__":
+    {"operations": operations, "training": training}[sys.argv[1]](sys.argv[2])

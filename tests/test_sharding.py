@@ -1,0 +1,32 @@
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+from conftest import ROOT, tiny_config
+
+import mlpcm_jax as mj
+
+
+def on_four_devices(*arguments):
+    command = [sys.executable, ROOT / "tests/several_devices.py", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_operations_keep_each_cloud_on_its_device(backend):
+    on_four_devices("operations", backend)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it compares with float32 on a CPU")
+def test_training_does_not_depend_on_the_device_count(tmp_path):
+    on_four_devices("training", tmp_path / "four")
+    mj.train(tiny_config(), tmp_path / "one")
+    for stage in ("vae", "prior", "distill"):
+        one, four = (
+            [json.loads(line)["loss"] for line in (tmp_path / run / stage / "metrics.jsonl").read_text().splitlines()]
+            for run in ("one", "four")
+        )
+        assert four == pytest.approx(one, rel=1e-2)

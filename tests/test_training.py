@@ -1,0 +1,132 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from conftest import tiny_config
+
+import mlpcm_jax as mj
+from mlpcm_jax import model_file
+from mlpcm_jax.data.batches import Batches
+from mlpcm_jax.training.config import check
+from mlpcm_jax.training.stages import stages
+from mlpcm_jax.training.step import initial_state, train_step
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats a run bit for bit")
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("run")
+    mj.train(tiny_config(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def logged(workdir, stage, name):
+    rows = map(json.loads, (workdir / stage / "metrics.jsonl").read_text().splitlines())
+    return [row[name] for row in rows if name in row]
+
+
+def same_weights(a, b):
+    return model_file.extends(mj.load(a).weights, mj.load(b).weights)
+
+
+@on_cpu
+def test_an_interrupted_run_resumes_exactly(finished, tmp_path, monkeypatch):
+    draw = Batches.draw
+    for _ in ("vae", "prior", "distill"):
+        armed = []
+
+        def interrupted(self, step, *sizes, armed=armed):
+            armed.append(step)
+            if step == 5 and 1 in armed:
+                raise KeyboardInterrupt
+            return draw(self, step, *sizes)
+
+        monkeypatch.setattr(Batches, "draw", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            mj.train(tiny_config(), tmp_path)
+    monkeypatch.undo()
+    mj.train(tiny_config(), tmp_path)
+    assert same_weights(tmp_path, finished)
+    assert logged(tmp_path, "prior", "loss") == logged(finished, "prior", "loss")
+
+
+@on_cpu
+def test_stages_run_alone_from_weights_files(finished, tmp_path):
+    mj.train(tiny_config(), tmp_path, "prior", finished / "distill.safetensors")
+    assert "student" not in mj.load(tmp_path).weights
+    mj.train(tiny_config(), tmp_path, "distill")
+    assert same_weights(tmp_path, finished)
+
+
+def test_a_finished_run_trains_no_more(copy, finished, monkeypatch):
+    monkeypatch.setattr(Batches, "draw", None)
+    mj.train(tiny_config(model__sampling__points=300), copy)
+    assert same_weights(copy, finished)
+    assert mj.load(copy).config.sampling.points == 300
+
+
+def test_more_steps_continue_a_stage(copy):
+    mj.train(tiny_config(distill__steps=12), copy)
+    assert logged(copy, "distill", "step") == [2, 4, 6, 8, 9, 10, 12]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"distill__huber": 0.5}, "config.distill.huber was 0.02 and is now 0.5"),
+        ({"model__denoiser__width": 32}, "config.model.denoiser.width was 16"),
+        ({"vae__steps": 4}, "config.vae.steps is 4, but"),
+        ({"vae__steps": 16}, "prior .* earlier stage"),
+    ],
+)
+def test_a_changed_run_is_refused_with_nothing_touched(copy, changes, message):
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    with pytest.raises(ValueError, match=message):
+        mj.train(tiny_config(**changes), copy)
+    assert before == {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+
+
+def test_stages_built_on_a_retrained_one_are_not_reused(copy):
+    mj.train(tiny_config(vae__steps=10), copy, "vae")
+    with pytest.raises(ValueError, match="not trained on the present vae"):
+        mj.load(copy)
+    with pytest.raises(ValueError, match="earlier stage"):
+        mj.train(tiny_config(vae__steps=10), copy)
+
+
+def test_a_lone_stage_needs_matching_earlier_weights(finished, tmp_path):
+    with pytest.raises(FileNotFoundError, match="train the prior stage first"):
+        mj.train(tiny_config(), tmp_path, "distill")
+    with pytest.raises(ValueError, match="does not hold a trained prior"):
+        mj.train(tiny_config(), tmp_path, "distill", finished / "vae.safetensors")
+    with pytest.raises(ValueError, match="code_size was 8"):
+        mj.train(tiny_config(model__latents__code_size=4), tmp_path, "prior", finished / "vae.safetensors")
+
+
+@pytest.mark.parametrize(("file", "stage"), [("vae", "prior"), ("prior", "distill")])
+def test_a_partly_trained_model_says_what_it_lacks(finished, file, stage):
+    with pytest.raises(ValueError, match=f"until its {stage} stage"):
+        mj.load(finished / f"{file}.safetensors").sample(1, sampler="consistency")
+
+
+def test_a_non_finite_step_changes_nothing():
+    stage, points = stages(check(tiny_config()))[0], np.full((4, 128, 3), np.nan, np.float32)
+    state = initial_state(stage, {}, points)
+    before = jax.tree.map(np.array, state.params)
+    state, _ = train_step(stage, state, {}, points)
+    assert model_file.extends(state.params, before)
+    assert (state.step, state.skipped) == (1, 1)
+
+
+def test_a_diverged_stage_stops_and_writes_no_model(tmp_path):
+    with pytest.raises(FloatingPointError, match=r"vae stage stopped .* config\.vae\.learning_rate"):
+        mj.train(tiny_config(vae__learning_rate=1e6, vae__steps=40), tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
