@@ -45,13 +45,22 @@ def get_config() -> ConfigDict:
     config = {
         "seed": 0,
         "data": {
-            "path": "",  # A folder of shapes, or "builtin" for the procedural ones.
-            "classes": "",  # Names joined by commas; "" takes all.
+            "path": "",  # A folder or file of shapes, a TFDS dataset (its folder, or "tfds:name"), or "builtin".
+            "classes": "",  # Folder names or ShapeNet synsets, joined by commas; "" takes all.
             "builtin_shapes": 1024,  # How many procedural shapes to train on.
+            "validation_share": 0.1,  # Held out, up to 1,000 shapes, where the data has no split of its own.
+            "mesh_points": 15_000,  # Sampled from each mesh, by area.
+            "key": "",  # The array of an NPZ or HDF5 file, or the TFDS feature; "" looks for a usual name.
+            "bin_columns": 0,  # Floats a point in .bin files; 0 goes by each file's name and values.
+            "min_range": 0.0,  # For scans: drop points this near the origin, which are missing returns.
+            "skip_damaged": False,  # List and leave out files that cannot be read, in place of stopping.
+            "prepared_path": "",  # Where TFDS datasets are kept; "" is the user's cache folder.
+            "memory_gb": 4.0,  # A larger dataset is read from disk at each step.
             "pool": 0,  # Train on only this many leading points of each file; 0 takes all.
-            "normalization": "global",  # Or "per_shape". Either is stored in the model and undone on output.
+            "normalization": "auto",  # "global", "per_shape", or the second if sizes or places differ widely.
             "mirror": "none",  # "x", "y" or "z": reflect half of the shapes along this axis.
             "stretch": 0.0,  # Scale each axis at random by up to this share.
+            "rotate": "none",  # "x", "y" or "z": turn each shape at random about this axis.
         },
         "model": {
             "points": 2048,  # Points a shape in training.
@@ -113,6 +122,7 @@ def get_config() -> ConfigDict:
             "log_every": 100,  # Steps that each logged value averages.
             "checkpoints": 20,  # How many times a stage saves, evenly spaced. The last two are kept.
             "pictures": 10,  # How many times a stage validates and draws.
+            "validation_shapes": 256,  # The most that are scored each time.
         },
     }
     return ConfigDict(config).lock()

@@ -41,4 +41,5 @@ def get_config(device: str = "gpu") -> ConfigDict:
         model.denoiser.update(group_widths=((32, 64),), up_widths=((96,),))
         config.vae.batch = config.prior.batch = config.distill.batch = 16
         config.prior.steps = 28_000
+        config.report.validation_shapes = 64
     return config

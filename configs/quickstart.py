@@ -19,5 +19,5 @@ def get_config() -> ConfigDict:
     config.vae.update(steps=3000, coarse_weight=64.0)
     config.prior.update(steps=3500, upper_draws=16)
     config.distill.update(steps=1200, intervals=16)
-    config.report.update(checkpoints=5, pictures=3)
+    config.report.update(checkpoints=5, pictures=3, validation_shapes=32)
     return config

@@ -17,5 +17,5 @@ def get_config() -> ConfigDict:
     model.sampling.update(points=256, upper_steps=4)
     for stage in (config.vae, config.prior, config.distill):
         stage.update(steps=120, batch=8, optimizer="adam", warmup=10)
-    config.report.update(log_every=10, checkpoints=4, pictures=1)
+    config.report.update(log_every=10, checkpoints=4, pictures=1, validation_shapes=8)
     return config

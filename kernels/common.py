@@ -1,7 +1,8 @@
 """The distance that every backend computes, and padding to whole blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,15 +16,20 @@ def squared_distance(a: Sequence[Array], b: Sequence[Array]) -> Array:
     return dx * dx + dy * dy + dz * dz
 
 
+def term_count(terms: Callable[..., list[Array]], queries: Array, points: Array) -> int:
+    """How many values `terms` gives for the channels of one query and one point."""
+    return len(jax.eval_shape(terms, [0.0] * queries.shape[-1], [0.0] * points.shape[-1]))
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def pad_axis(array: Array, axis: int, multiple: int, value: float = 0) -> Array:
-    """Appends `value` along `axis` until its size is a multiple of `multiple`."""
+def pad_axis(array: Array, axis: int, multiple: int, value: float | None = 0) -> Array:
+    """Appends `value`, or with None the last entry, along `axis` until its size is a multiple of `multiple`."""
     widths = [(0, 0)] * array.ndim
     widths[axis] = (0, -array.shape[axis] % multiple)
-    return jnp.pad(array, widths, constant_values=value)
+    return jnp.pad(array, widths, mode="edge") if value is None else jnp.pad(array, widths, constant_values=value)
 
 
 def planar(points: Array, multiple: int, value: float = 0) -> Array:

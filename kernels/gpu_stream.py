@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from mlpcm_jax.kernels.common import pad_axis, round_up
 
 LANES = 128
-_TILE = 2048  # Points in shared memory at once: 32 KiB.
+_TILE_FLOATS = 8192  # In shared memory at once: 32 KiB.
 
 Update = Callable[[list[Array], list[Array], list[tuple[Array, list[Array]]]], list[Array]]
 """(state, query, [(index, point), ...]) -> state."""
@@ -53,18 +53,18 @@ def stream(
     block: int,
     chunk: int,
     interpret: bool,
-    padding: float = np.inf,
+    padding: float | None = np.inf,
 ) -> list[Array]:
-    """Folds `update` over `points` (B, N, 3 or 4), `chunk` at a time, for each of `queries` (B, M, C).
+    """Folds `update` over `points` (B, N, D), `chunk` at a time, for each of `queries` (B, M, C).
 
-    Returns a (B, M) array for each scalar of `start`. Points filled with `padding` complete the last tile.
+    Returns a (B, M) array for each scalar of `start`. `padding` (see `pad_axis`) completes the last tile.
     """
     batch, count, channels = queries.shape
     block = min(block, round_up(count, LANES))
-    tiles = pl.cdiv(points.shape[1], _TILE)
+    used, width = points.shape[2], round_up(points.shape[2], 4)  # Four floats make one 16-byte load.
+    tiles = pl.cdiv(points.shape[1], _TILE_FLOATS // width)
     tile = round_up(pl.cdiv(points.shape[1], tiles), LANES)
-    # Four floats a point make one 16-byte load.
-    points = pad_axis(pad_axis(points, 2, 4), 1, tiles * tile, padding).reshape(batch, tiles, tile * 4)
+    points = pad_axis(pad_axis(points, 2, 4), 1, tiles * tile, padding).reshape(batch, tiles, tile * width)
     queries = pad_axis(queries.swapaxes(1, 2), 2, block)
     blocks = queries.shape[2] // block
 
@@ -79,7 +79,9 @@ def stream(
 
             def over_chunk(c: Array, state: list[Array]) -> list[Array]:
                 places = [c * chunk + u for u in range(chunk)]
-                return update(state, query, [(t * tile + i, [cloud[i * 4 + k] for k in range(4)]) for i in places])
+                return update(
+                    state, query, [(t * tile + i, [cloud[i * width + k] for k in range(used)]) for i in places]
+                )
 
             return lax.fori_loop(np.int32(0), np.int32(tile // chunk), over_chunk, state)
 
@@ -91,7 +93,7 @@ def stream(
         body,
         interpret,
         out_type=[jax.ShapeDtypeStruct((batch, blocks * block), value.dtype) for value in start],
-        scratch_types=[plgpu.SMEM((tile * 4,), jnp.float32)],
+        scratch_types=[plgpu.SMEM((tile * width,), jnp.float32)],
         grid=(batch * blocks,),
         grid_names=("program",),
     )(queries, points)

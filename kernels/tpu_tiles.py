@@ -33,10 +33,15 @@ def positions(shape: tuple[int, int], axis: int, first: Array | int = 0) -> Arra
     return (lax.broadcasted_iota(jnp.int32, shape, axis) + first).astype(jnp.float32)
 
 
+def channels(ref: Any, axis: int) -> list[Array]:
+    """The rows (axis 0) or columns (axis 1) of a block, each still two-dimensional so that they broadcast."""
+    block = ref[...]
+    return [lax.slice_in_dim(block, i, i + 1, axis=axis) for i in range(block.shape[axis])]
+
+
 def distance_tile(rows_ref: Any, columns_ref: Any) -> Array:
     """(R, 3), (3, C) -> (R, C) squared distances."""
-    rows, columns = rows_ref[...], columns_ref[...]
-    return squared_distance([rows[:, i : i + 1] for i in range(3)], [columns[i : i + 1] for i in range(3)])
+    return squared_distance(channels(rows_ref, 1), channels(columns_ref, 0))
 
 
 def least(values: Array, index: Array, axis: int | tuple[int, ...]) -> tuple[Array, Array]:

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlpcm_jax import io, ops
+    from mlpcm_jax import io, metrics, ops
     from mlpcm_jax.model import Latents, Model, load
     from mlpcm_jax.training.run import train
 
-__all__ = ["Latents", "Model", "io", "load", "ops", "train"]
+__all__ = ["Latents", "Model", "io", "load", "metrics", "ops", "train"]
 
 _HOMES = {"Latents": "model", "Model": "model", "load": "model", "train": "training.run"}
 

@@ -145,6 +145,14 @@ def weights_path(workdir: Path, stage: str) -> Path:
     return workdir / f"{stage}.safetensors"
 
 
+def is_model(source: str) -> bool:
+    """Whether `load` is meant for `source`, as opposed to its being a folder or file of shapes."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return any(weights_path(path, stage).exists() for stage in STAGES)
+    return path.suffix == ".safetensors" or (_SHIPPED / f"{source}.safetensors").exists()
+
+
 def load(source: str | os.PathLike[str]) -> Model:
     """Opens a shipped model by name, a .safetensors file, or the last finished stage of a workdir."""
     shipped = {file.stem: file for file in _SHIPPED.glob("*.safetensors")}

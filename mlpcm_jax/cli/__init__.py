@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 
 from mlpcm_jax.cli import process
@@ -10,6 +11,8 @@ from mlpcm_jax.cli import process
 _COMMANDS = {
     "train": "train a model on a folder of shapes, or resume doing so",
     "sample": "write new shapes from a model",
+    "evaluate": "score generated shapes, or a model, against real shapes",
+    "prepare": "read a folder of shapes once into a TFDS dataset",
     "benchmark": "time the operations, the denoiser and sampling on this device",
 }
 
@@ -26,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
     parser = argparse.ArgumentParser(prog=f"mlpcm {command}", description=_COMMANDS[command], allow_abbrev=False)
     process.tune()
+    warnings.formatwarning = lambda message, *_, **__: f"mlpcm {command}: {message}\n"
     try:
         importlib.import_module(f"mlpcm_jax.cli.{command}").run(parser, arguments[1:])
     except (ValueError, OSError, FloatingPointError) as error:

@@ -3,15 +3,15 @@
 import ctypes
 import os
 import platform
-from pathlib import Path
+
+from mlpcm_jax.cache import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def tune() -> None:
     """Call before JAX is imported."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mlpcm-jax"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     if platform.libc_ver()[0] == "glibc":
         # XLA allocates a CPU step's scratch memory anew at every call. By default glibc hands it back to the kernel
         # in between, and the page faults can take as long as the arithmetic.

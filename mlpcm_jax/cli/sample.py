@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 import mlpcm_jax as mj
 from mlpcm_jax.io.atomic import write_bytes
 from mlpcm_jax.schema import require
+from mlpcm_jax.terminal import progress_bar
 
 _MOST_DRAWN = 32
 
@@ -28,7 +27,12 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--seed", type=int, default=0, help="shape i depends only on this and on i (default: %(default)s)")
     add("--steps", type=int, help="1 to 8 for the student (default: 4); the teacher's samplers take up to 1000")
     add("--sampler", choices=("consistency", "ddim", "heun", "ddpm"), help="the student (default), or the teacher's")
-    add("--format", choices=("ply", "npy"), default="ply", help="of each shape's file (default: %(default)s)")
+    add(
+        "--format",
+        choices=("ply", "npy", "xyz", "pcd"),
+        default="ply",
+        help="of each shape's file (default: %(default)s)",
+    )
     add("--out", type=Path, help="the folder to write to (default: samples, or samples_2 and so on if that exists)")
     add("--overwrite", action="store_true", help="replace files of the same names in --out")
     flags = parser.parse_args(arguments)
@@ -46,14 +50,13 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
             raise FileExistsError(f"{target} exists; choose another --out or --seed, or pass --overwrite")
     out.mkdir(parents=True, exist_ok=True)
 
-    drawn, console = [], Console(stderr=True)
-    shapes = itertools.chain.from_iterable(batches)
-    for number, shape in enumerate(
-        track(shapes, "sampling", flags.count, console=console, disable=not console.is_terminal)
-    ):
-        mj.io.write_points(path(number), shape)
-        if number < _MOST_DRAWN:
-            drawn.append(shape)
+    drawn = []
+    with progress_bar() as bar:
+        shapes = bar.track(itertools.chain.from_iterable(batches), flags.count, description="sampling")
+        for number, shape in enumerate(shapes):
+            mj.io.write_points(path(number), shape)
+            if number < _MOST_DRAWN:
+                drawn.append(shape)
 
     from mlpcm_jax.io import pictures  # Matplotlib is slow to import, and `--help` should not wait for it.
 

@@ -1,13 +1,14 @@
-"""Training batches, which depend only on the seed and the step."""
+"""Training batches, which depend only on the seed and the step, whether the shapes are in memory or on disk."""
 
 import functools
-import hashlib
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from mlpcm_jax.data.config import DataConfig
 from mlpcm_jax.data.normalization import Normalization
+from mlpcm_jax.data.reading import Shape
 
 
 @functools.lru_cache(maxsize=4)
@@ -16,36 +17,45 @@ def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
 
 
 class Batches:
-    """Normalised clouds of any sizes, held in memory."""
+    def __init__(self, shapes: Sequence[Shape], normalization: Normalization, config: DataConfig, seed: int) -> None:
+        def shuffled(index: int) -> np.ndarray:
+            cloud = shapes[index].points
+            normalized = normalization.frame(cloud).apply(cloud[: config.pool or None])
+            return normalized.take(np.random.default_rng([seed, 1, index]).permutation(len(normalized)), 0)
 
-    def __init__(
-        self, clouds: Sequence[np.ndarray], normalization: Normalization, config: DataConfig, seed: int
-    ) -> None:
-        shuffle = np.random.default_rng([seed, 1])
-        kept = [normalization.frame(cloud).apply(cloud[: config.pool or None]) for cloud in clouds]
-        self._points = np.concatenate([cloud[shuffle.permutation(len(cloud))] for cloud in kept])
-        self._sizes = np.array([len(cloud) for cloud in kept])
-        self._starts = np.cumsum(self._sizes) - self._sizes
-        self._config, self._seed = config, seed
+        self._cloud = [*map(shuffled, range(len(shapes)))].__getitem__ if isinstance(shapes, list) else shuffled
+        self._count, self._config, self._seed = len(shapes), config, seed
 
-    def digest(self) -> str:
-        """Changes whenever the shapes do."""
-        return hashlib.sha256(self._points.data).hexdigest()
+    def _augmentations(self, random: np.random.Generator, batch: int) -> np.ndarray:
+        """(batch, 3, 3): stretch, mirror, then turn."""
+        config = self._config
+        factors = 1 + config.stretch * random.uniform(-1, 1, (batch, 3))
+        if config.mirror != "none":
+            factors[:, "xyz".index(config.mirror)] *= random.choice([-1, 1], batch)
+        turns = np.tile(np.eye(3), (batch, 1, 1))
+        if config.rotate != "none":
+            i, j = np.delete(np.arange(3), "xyz".index(config.rotate))
+            angle = random.uniform(0, 2 * np.pi, batch)
+            turns[:, i, i] = turns[:, j, j] = np.cos(angle)
+            turns[:, i, j], turns[:, j, i] = np.sin(angle), -np.sin(angle)
+        return (factors[:, :, None] * turns).astype(np.float32)
 
-    def draw(self, step: int, batch: int, points: int) -> np.ndarray:
-        """(batch, points, 3) float32. Every shape comes once an epoch, each time as a fresh subset of its points."""
-        count, random = len(self._sizes), np.random.default_rng([self._seed, 2, step])
-        positions = range(step * batch, (step + 1) * batch)
-        shapes = [_epoch_order(self._seed, position // count, count)[position % count] for position in positions]
-        sizes = self._sizes[shapes, None]
-        # Rows are shuffled already, so a stride coprime to the size draws without replacement, and without a sort.
-        # A cloud with too few points gives all of them and then repeats.
-        stride = random.integers(1, sizes + 1)
-        while (shared := np.gcd(stride, sizes) > 1).any():
-            stride += shared
-        rows = (random.integers(sizes) + stride * np.arange(points)) % sizes + self._starts[shapes, None]
+    def draw(self, step: int, batch: int, points: int, share: slice = slice(None)) -> np.ndarray:
+        """The rows `share` of a (batch, points, 3) float32 batch; only their shapes are read.
 
-        factors = 1 + self._config.stretch * random.uniform(-1, 1, (batch, 1, 3))
-        if self._config.mirror != "none":
-            factors[:, 0, "xyz".index(self._config.mirror)] *= random.choice([-1, 1], batch)
-        return self._points.take(rows, 0) * factors.astype(np.float32)
+        Every shape comes once an epoch, each time as a fresh subset of its points.
+        """
+        random = np.random.default_rng([self._seed, 2, step])
+        choices, matrices = random.random((batch, 2)).tolist(), self._augmentations(random, batch)
+        rows, steps = range(batch)[share], np.arange(points)
+        drawn = np.empty((len(rows), points, 3), np.float32)
+        for out, row in zip(drawn, rows, strict=True):
+            epoch, place = divmod(step * batch + row, self._count)
+            cloud = self._cloud(int(_epoch_order(self._seed, epoch, self._count)[place]))
+            # The cloud is shuffled already, so a stride coprime to its size draws without replacement, and without
+            # a sort. A cloud with too few points gives all of them and then repeats.
+            start, stride = (int(choice * len(cloud)) for choice in choices[row])
+            while math.gcd(stride, len(cloud)) > 1:
+                stride += 1
+            np.matmul(cloud.take((start + stride * steps) % len(cloud), 0), matrices[row], out=out)
+        return drawn

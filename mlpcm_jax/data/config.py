@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mlpcm_jax.schema import Count, Natural, Rate
+from mlpcm_jax.schema import Count, Natural, NonNegative, Rate
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,16 @@ class DataConfig:
     path: str
     classes: str
     builtin_shapes: Count
+    validation_share: Rate
+    mesh_points: Count
+    key: str
+    bin_columns: Natural
+    min_range: NonNegative
+    skip_damaged: bool
+    prepared_path: str
+    memory_gb: NonNegative
     pool: Natural
-    normalization: Literal["global", "per_shape"]
+    normalization: Literal["auto", "global", "per_shape"]
     mirror: Literal["none", "x", "y", "z"]
     stretch: Rate
+    rotate: Literal["none", "x", "y", "z"]

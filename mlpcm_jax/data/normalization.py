@@ -1,6 +1,5 @@
 """The map between the data's units and the network's. It works in float64, so map coordinates lose nothing."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -41,19 +40,6 @@ class Normalization:
     kind: Literal["global", "per_shape"]
     centre: tuple[float, ...]
     scale: Positive
-
-    @classmethod
-    def fit(cls, kind: Literal["global", "per_shape"], clouds: Sequence[np.ndarray]) -> "Normalization":
-        if kind == "per_shape":
-            frames = [box_frame(cloud) for cloud in clouds]
-            centre = np.mean([frame.centre[0] for frame in frames], 0)
-            scale = np.median([frame.scale for frame in frames])
-        else:
-            centre = np.mean([cloud.mean(0, dtype=np.float64) for cloud in clouds], 0)
-            scale = np.sqrt(np.mean([np.mean((cloud - centre) ** 2) for cloud in clouds]))
-            if scale == 0:
-                raise ValueError("every point of every training shape is at the same place")
-        return cls(kind, tuple(centre.tolist()), float(scale))
 
     @property
     def typical(self) -> Frame:

@@ -1,69 +1,133 @@
-"""Finds the training and validation clouds that a `DataConfig` names."""
+"""Gives the training and validation shapes that a `DataConfig` names, from wherever they are."""
 
+import importlib.util
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mlpcm_jax.data import procedural
+from mlpcm_jax.cache import cache_folder
+from mlpcm_jax.data import layouts, procedural
 from mlpcm_jax.data.config import DataConfig
-from mlpcm_jax.io.points import READABLE, read_points
+from mlpcm_jax.data.reading import Reading, Shape, are_arrays, read_files, report_skipped
+from mlpcm_jax.data.synsets import class_name
 from mlpcm_jax.schema import require
 
-_BUILTIN_VALIDATION = 32
-_SYNSETS = {"airplane": "02691156", "car": "02958343", "chair": "03001627"}
-_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_BUILTIN_VALIDATION = 64
+_MOST_HELD_OUT = 1000
+
+Splits = dict[str, Sequence[Shape]]
 
 
 class Dataset(NamedTuple):
-    """Lists of (N, 3) clouds in the data's units. N may differ."""
+    """A list is in memory. Any other sequence reads from disk on each access."""
 
-    train: list[np.ndarray]
-    validation: list[np.ndarray]
+    train: Sequence[Shape]
+    validation: Sequence[Shape]
+    validation_source: str
 
 
-def _builtin(classes: list[str], count: int, points: int) -> Dataset:
+class _Subset(Sequence[Shape]):
+    def __init__(self, shapes: Sequence[Shape], indices: Sequence[int]) -> None:
+        self._shapes, self._indices = shapes, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Shape:  # type: ignore[override]
+        return self._shapes[self._indices[index]]
+
+
+def _classes(text: str) -> list[str]:
+    return [class_name(name.strip()) for name in text.split(",") if name.strip()]
+
+
+def _builtin(classes: list[str], count: int, points: int) -> Splits:
     for name in classes:
         require(name in procedural.CLASSES, f"no built-in class is named {name!r}: {', '.join(procedural.CLASSES)}")
     names = classes or list(procedural.CLASSES)
-    clouds = [
-        procedural.shape(names[i % len(names)], np.random.default_rng(i), points)
-        for i in range(_BUILTIN_VALIDATION + count)
+    labels = (names[i % len(names)] for i in range(_BUILTIN_VALIDATION + count))
+    shapes = [
+        Shape(f"{label}#{i}", procedural.shape(label, np.random.default_rng(i), points), label)
+        for i, label in enumerate(labels)
     ]
-    return Dataset(clouds[_BUILTIN_VALIDATION:], clouds[:_BUILTIN_VALIDATION])
+    return {"train": shapes[_BUILTIN_VALIDATION:], "validation": shapes[:_BUILTIN_VALIDATION]}
 
 
-def _folder(root: Path, classes: list[str]) -> Dataset:
-    """Every readable file below `root`. A folder on the way may name its split, and another its class."""
-    if not root.is_dir():
-        raise FileNotFoundError(f"config.data.path is {root}, which is not a folder")
-    files = []
-    for folder, subfolders, names in root.walk(follow_symlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        files += [(folder / name).relative_to(root) for name in names if not name.startswith(".")]
-    files = sorted(file for file in files if file.suffix.lower() in READABLE)
-    require(bool(files), f"{root} holds no point clouds ({', '.join(READABLE)} files)")
-
-    if classes:
-        present = {root.resolve().name}.union(*(file.parent.parts for file in files))
-        wanted = {name: {name, _SYNSETS.get(name, name)} & present for name in classes}
-        for name, folders in wanted.items():
-            require(bool(folders), f"{root} has no folder for the class {name!r}; see config.data.classes")
-        chosen = set().union(*wanted.values())
-        files = [file for file in files if chosen & {root.resolve().name, *file.parent.parts}]
-
-    splits: dict[str, list[Path]] = {"train": [], "val": [], "test": []}
-    for file in files:
-        named = (_SPLITS[part.lower()] for part in file.parent.parts if part.lower() in _SPLITS)
-        splits[next(named, "train")].append(root / file)
-    require(bool(splits["train"]), f"{root} holds only validation or test shapes")
-    return Dataset(*([read_points(file) for file in splits[split]] for split in ("train", "val")))
+def _how(config: DataConfig) -> Reading:
+    return Reading(*(getattr(config, field) for field in Reading._fields))
 
 
-def load(config: DataConfig, points: int) -> Dataset:
-    """`points` is how many a training draw takes. Built-in shapes have several times as many."""
+def prepare(config: DataConfig) -> Any:
+    """The TFDS builder of the folder that `config` names, prepared now unless it has been."""
+    from mlpcm_jax.data import prepared  # TFDS is slow to import.
+
+    root = Path(config.path).expanduser()
+    data_dir = Path(config.prepared_path).expanduser() if config.prepared_path else cache_folder("datasets")
+    return prepared.prepare(root.resolve().name, layouts.scan(root, _classes(config.classes)), _how(config), data_dir)
+
+
+def _from_tfds(config: DataConfig, already_prepared: bool) -> tuple[Splits, int]:
+    from mlpcm_jax.data import prepared
+
+    if not already_prepared:
+        return prepared.splits(prepare(config), "points")
+    data_dir = Path(config.prepared_path).expanduser() if config.prepared_path else None
+    splits, size = prepared.splits(prepared.open_prepared(config.path, data_dir), config.key)
+    if classes := _classes(config.classes):
+        for split, shapes in splits.items():
+            splits[split] = _Subset(shapes, [i for i, shape in enumerate(shapes) if class_name(shape.label) in classes])
+    return splits, size
+
+
+def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
+    """The splits, and how many bytes they would take in memory if they are not there yet."""
     require(bool(config.path), 'set --config.data.path to a folder of shapes, or to "builtin"')
-    classes = [name.strip() for name in config.classes.split(",") if name.strip()]
     if config.path == "builtin":
-        return _builtin(classes, config.builtin_shapes, max(2048, 4 * points))
-    return _folder(Path(config.path).expanduser(), classes)
+        return _builtin(_classes(config.classes), config.builtin_shapes, max(2048, 4 * points)), 0
+    root = Path(config.path).expanduser()
+    if config.path.startswith("tfds:") or (root / "dataset_info.json").exists():
+        return _from_tfds(config, already_prepared=True)
+
+    files = layouts.scan(root, _classes(config.classes))
+    if any(file.split == "validation" for file in files):
+        files = [file for file in files if file.split != "test"]
+    small = are_arrays(files) and sum(file.path.stat().st_size for file in files) <= config.memory_gb * 1e9
+    if not small and importlib.util.find_spec("array_record"):  # ArrayRecord is not built for every system.
+        return _from_tfds(config, already_prepared=False)
+    skipped: list[str] = []
+    splits: Splits = {
+        split: list(read_files([file for file in files if file.split == split], _how(config), skipped))
+        for split in dict.fromkeys(file.split for file in files)
+    }
+    report_skipped(skipped)
+    return splits, 0
+
+
+def load(config: DataConfig, points: int, seed: int) -> Dataset:
+    """`points` is how many a training draw takes. Built-in shapes have several times as many."""
+    splits, size = _find(config, points)
+    train = splits.get("train", [])
+    require(len(train) > 0, f"{config.path} has no training shapes; name a validation or test folder itself to use it")
+    split = next((name for name in ("validation", "test") if splits.get(name)), None)
+    if split:
+        validation, source = splits[split], f"its {split} split"
+    else:
+        order = np.random.default_rng([seed, 3]).permutation(len(train))
+        held = min(int(config.validation_share * len(train)), _MOST_HELD_OUT)
+        validation, train = (_Subset(train, np.sort(part).tolist()) for part in (order[:held], order[held:]))
+        source = f"held out with seed {seed}"
+    return Dataset(list(train) if size <= config.memory_gb * 1e9 else train, validation, source)
+
+
+def read_set(
+    path: str | os.PathLike[str], split: Literal["train", "validation"], classes: str = ""
+) -> list[np.ndarray]:
+    """The clouds of a file or folder. Of a folder with splits, those for training, or else for validation or test."""
+    files = layouts.scan(Path(path).expanduser(), _classes(classes))
+    for name in ("train",) if split == "train" else ("validation", "test", "train"):
+        if chosen := [file for file in files if file.split == name]:
+            return [shape.points for shape in read_files(chosen, Reading(), [])]
+    raise ValueError(f"{path} has no training shapes")

@@ -1,61 +1,123 @@
-"""Reading clouds from NumPy files, and writing them as PLY or NumPy files."""
+"""Reading and writing clouds, by file extension."""
 
+import contextlib
 import io
 import os
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mlpcm_jax.io import arrays, meshes, pcd, ply, tables
 from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.io.contents import Contents, Options, check_bytes
+from mlpcm_jax.schema import require
 
-READABLE = (".npy",)
+READERS: dict[str, Callable[[Path, Options], Contents]] = {
+    ".ply": ply.read_ply,
+    ".pcd": pcd.read_pcd,
+    ".obj": meshes.read_obj,
+    ".off": meshes.read_off,
+    ".stl": meshes.read_stl,
+    ".glb": meshes.read_glb,
+    ".npy": arrays.read_npy,
+    ".npz": arrays.read_npz,
+    ".bin": arrays.read_bin,
+    **dict.fromkeys((".h5", ".hdf5"), arrays.read_hdf5),
+    **dict.fromkeys((".las", ".laz"), arrays.read_las),
+    **dict.fromkeys((".xyz", ".pts", ".txt", ".csv", ".tsv"), tables.read_table),
+}
 
 
-def _coordinates(table: np.ndarray) -> np.ndarray:
-    if table.dtype.kind not in "fiu":
-        raise ValueError(f"it holds {table.dtype}, not numbers")
-    if table.ndim == 2 and table.shape[0] == 3 and table.shape[1] != 3:
-        table = table.T
-    if table.ndim != 2 or table.shape[1] < 3 or (table.shape[1] > table.shape[0] and table.shape[1] > 16):
-        raise ValueError(f"its shape is {table.shape}, and a cloud is (N, 3), (3, N) or has further columns")
-    return np.array(table[:, :3], np.result_type(table.dtype, np.float32).newbyteorder("="))
-
-
-def read_points(path: str | os.PathLike[str]) -> np.ndarray:
-    """(N, 3) in file order, float32 unless the file holds more. Rows that are not finite are dropped with a warning."""
-    path = Path(path)
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Turns whatever a parser raises at a damaged file into one ValueError with the file's name."""
     try:
-        if path.suffix.lower() not in READABLE:
-            raise ValueError(f"the readable formats are {', '.join(READABLE)}")
-        # Mapping compares the declared size with the file's before anything is allocated, and never unpickles.
-        points = _coordinates(np.lib.format.open_memmap(path, "r"))
-        finite = np.isfinite(points).all(1)
-        if not finite.any():
-            raise ValueError("it has no finite points")
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
-    if not finite.all():
-        warnings.warn(f"{path}: dropped {np.sum(~finite)} of {len(points)} points that are not finite", stacklevel=2)
-    return points[finite]
+        yield
+    except (FileNotFoundError, PermissionError, IsADirectoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"cannot read {path}: {' '.join(str(error).split()) or type(error).__name__}") from error
+
+
+def _contents(path: Path, options: Options) -> Contents:
+    size = path.stat().st_size
+    require(path.suffix.lower() in READERS, f"the readable formats are {', '.join(READERS)}")
+    require(size > 0, "it is empty")
+    check_bytes(size)
+    points, triangles = READERS[path.suffix.lower()](path, options)
+    require(points.size > 0, "it has no points")
+    if triangles is not None and len(triangles):
+        require(0 <= triangles.min() <= triangles.max() < len(points), "a face names a vertex that it does not have")
+        return Contents(points, triangles)
+    return Contents(points)
+
+
+def _usable(points: np.ndarray, path: Path, min_range: float) -> np.ndarray:
+    """(N, 3) without missing returns, as float32 unless that would round it."""
+    points = np.ascontiguousarray(points, np.result_type(points.dtype, np.float32).newbyteorder("="))
+    if not min_range and np.isfinite(points).all():
+        return points
+    kept = np.isfinite(points).all(1) & (np.linalg.norm(points, axis=1) >= min_range)
+    faults = "not finite" + (f" or within {min_range} of the origin" if min_range else "")
+    require(bool(kept.any()), f"all its points are {faults}")
+    if not kept.all():
+        warnings.warn(f"{path}: dropped {np.sum(~kept):,} of {len(points):,} points that are {faults}", stacklevel=3)
+    return points[kept]
+
+
+def read_points(
+    path: str | os.PathLike[str], *, key: str = "", bin_columns: int = 0, min_range: float = 0
+) -> np.ndarray:
+    """(N, 3) in file order; of a mesh, its vertices. Doubles and text give float64.
+
+    `key` names the array of an NPZ or HDF5 file, and `bin_columns` the floats a point of a .bin file. Points that
+    are not finite, or nearer the origin than `min_range`, are dropped and counted in a warning. A ValueError
+    names the file and what is wrong with it.
+    """
+    path = Path(path)
+    with _naming(path):
+        points = _contents(path, Options(key, bin_columns)).points
+        require(points.ndim == 2 or len(points) == 1, f"it holds {len(points)} clouds, which read_shapes returns")
+        return _usable(points.reshape(-1, 3), path, min_range)
+
+
+def read_shapes(
+    path: str | os.PathLike[str],
+    mesh_points: int = 15_000,
+    *,
+    key: str = "",
+    bin_columns: int = 0,
+    min_range: float = 0,
+) -> list[np.ndarray]:
+    """Every (N, 3) cloud of a file, as `read_points` gives them, but with a mesh sampled by area."""
+    path = Path(path)
+    with _naming(path):
+        contents = _contents(path, Options(key, bin_columns))
+        if contents.triangles is not None:
+            return [meshes.sample_surface(contents, mesh_points)]
+        return [_usable(cloud, path, min_range) for cloud in contents.points.reshape(-1, *contents.points.shape[-2:])]
+
+
+def _saved(save: Callable[..., None], points: np.ndarray, *options: str) -> bytes:
+    content = io.BytesIO()
+    save(content, points, *options)
+    return content.getvalue()
+
+
+WRITERS: dict[str, Callable[[np.ndarray], bytes]] = {
+    ".ply": ply.ply_bytes,
+    ".pcd": pcd.pcd_bytes,
+    ".npy": lambda points: _saved(np.save, points),
+    ".xyz": lambda points: _saved(np.savetxt, points, "%#.9g" if points.itemsize == 4 else "%#.17g"),  # Every bit.
+}
 
 
 def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
-    """Writes (N, 3) as binary PLY or as NPY, by the extension. Doubles stay doubles."""
+    """Writes (N, 3) as binary PLY, binary PCD, NPY or XYZ text, by the extension. Doubles stay doubles."""
     path, cloud = Path(path), np.asarray(points)
-    if cloud.ndim != 2 or cloud.shape[1] != 3:
-        raise ValueError(f"points must have shape (N, 3), not {cloud.shape}")
-    name, dtype = ("float", "<f4") if np.can_cast(cloud.dtype, np.float32) else ("double", "<f8")
-    content = io.BytesIO()
-    if path.suffix.lower() == ".npy":
-        np.save(content, cloud.astype(dtype))
-    elif path.suffix.lower() == ".ply":
-        properties = "".join(f"property {name} {axis}\n" for axis in "xyz")
-        content.write(
-            f"ply\nformat binary_little_endian 1.0\nelement vertex {len(cloud)}\n{properties}end_header\n".encode()
-        )
-        content.write(cloud.astype(dtype).tobytes())
-    else:
-        raise ValueError(f"cannot write {path}: the writable formats are .ply and .npy")
-    write_bytes(path, content.getvalue())
+    require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
+    require(path.suffix.lower() in WRITERS, f"cannot write {path}: the writable formats are {', '.join(WRITERS)}")
+    write_bytes(path, WRITERS[path.suffix.lower()](cloud.astype("<f4" if np.can_cast(cloud.dtype, "f4") else "<f8")))

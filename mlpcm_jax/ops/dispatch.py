@@ -62,12 +62,14 @@ class Kernel:
     name: str
     comparable: Callable[..., Any] = lambda result, *arrays: result
     """(result, *arguments) -> what must agree between backends."""
+    tolerance: float = 0
+    """How closely, relative to the largest value."""
 
     def backend(self, module: str) -> Callable[..., Any]:
         # Imported on use: Pallas is slow to load, and most CPU runs never need it.
         return getattr(importlib.import_module(f"mlpcm_jax.kernels.{self.folder}.{module}"), self.name)
 
-    def __call__(self, implementation: Implementation, *arrays: Array, **static: int) -> Any:
+    def __call__(self, implementation: Implementation, *arrays: Array, **static: Any) -> Any:
         if implementation not in get_args(Implementation):
             raise ValueError(f"implementation must be one of {get_args(Implementation)}, not {implementation!r}")
 
@@ -84,7 +86,7 @@ class Kernel:
 
         return run(*arrays)
 
-    def _run(self, implementation: Implementation, arrays: tuple[Array, ...], static: dict[str, int]) -> Any:
+    def _run(self, implementation: Implementation, arrays: tuple[Array, ...], static: dict[str, Any]) -> Any:
         def bound(module: str, **options: Any) -> Callable[..., Any]:
             function = functools.partial(self.backend(module), **static, **options)
             return function if module == "reference" else functools.partial(_vary_like_arguments, function)
@@ -114,23 +116,24 @@ def _matches_reference(
     kernel: Kernel,
     device: str,
     sizes: tuple[tuple[tuple[int, ...], np.dtype], ...],
-    static: tuple[tuple[str, int], ...],
+    static: tuple[tuple[str, Any], ...],
 ) -> bool:
     def trial() -> None:
-        # Small whole numbers make float32 arithmetic exact, so any difference is a fault and not rounding.
-        # Two clouds stand for a batch. Integer arguments are indices below the kernel's one static size.
+        # Multiples of 1/1024 make float32 sums and distances exact, so a difference is a fault and not rounding.
+        # Two clouds stand for a batch. The only integer arguments are cell numbers.
         random, options = np.random.default_rng(0), dict(static)
-        arrays = [
-            random.integers(static[0][1] if dtype == np.int32 else 1024, size=(min(shape[0], 2), *shape[1:])).astype(
-                dtype
+        arrays = []
+        for shape, dtype in sizes:
+            values = random.random((min(shape[0], 2), *shape[1:]))
+            arrays.append(
+                (values * options["cell_count"] if dtype == np.int32 else (values * 1024).round() / 1024).astype(dtype)
             )
-            for shape, dtype in sizes
-        ]
         found, wanted = (
             kernel.comparable(jax.jit(functools.partial(kernel.backend(module), **options))(*arrays), *arrays)
             for module in (device, "reference")
         )
-        if not jax.tree.all(jax.tree.map(np.array_equal, found, wanted)):
-            raise ArithmeticError("its result differs from the reference")
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+            if not np.allclose(a, b, rtol=0, atol=kernel.tolerance * np.abs(b).max()):
+                raise ArithmeticError("its result differs from the reference")
 
     return passes(kernel.name, trial)

@@ -25,6 +25,11 @@ def gather(rows: Array, index: Array) -> Array:
     return jax.vmap(one_cloud)(rows, index)
 
 
+def safe_root(squares: Array) -> Array:
+    """A square root whose gradient at 0 is 0, where the true slope is infinite."""
+    return jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
+
+
 def _distances_only(found: tuple[Array, Array], queries: Array, points: Array) -> tuple[Array, Array]:
     """Backends may order equally near points differently, so indices are compared by the distances that they give."""
     distances, index = found
@@ -89,8 +94,7 @@ def chamfer(a: ArrayLike, b: ArrayLike, *, squared: bool = True, implementation:
 def _chamfer(a: Array, b: Array, squared: bool, implementation: Implementation) -> Array:
     def one_way(found: tuple[Array, Array], queries: Array, points: Array) -> Array:
         distances = _differentiable(*found, queries, points)
-        if not squared:  # The root's slope is infinite at zero, where the gradient is to be zero.
-            distances = jnp.where(distances > 0, jnp.sqrt(jnp.where(distances > 0, distances, 1)), 0)
+        distances = distances if squared else safe_root(distances)
         return jnp.where(jnp.isfinite(queries).all((1, 2)), distances.mean((1, 2)), jnp.nan)
 
     def both_ways(a: Array, b: Array) -> Array:

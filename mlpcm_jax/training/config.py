@@ -48,6 +48,7 @@ class ReportConfig:
     log_every: Count
     checkpoints: Count
     pictures: Natural
+    validation_shapes: Count
 
 
 @dataclass(frozen=True)

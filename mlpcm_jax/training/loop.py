@@ -12,15 +12,14 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.generation import Weights
 from mlpcm_jax.schema import require
-from mlpcm_jax.training.reporting import Reporter, console, reporting
+from mlpcm_jax.terminal import console
+from mlpcm_jax.training.reporting import Reporter, reporting
 from mlpcm_jax.training.stages import Metrics, Stage
 from mlpcm_jax.training.step import State, initial_state, train_step
+from mlpcm_jax.training.validation import Report
 
 _MOST_SKIPPED_IN_A_ROW = 20
 _STEPS_AHEAD = 2
-
-Preview = Callable[[Weights], tuple[dict[str, float], dict[str, np.ndarray]]]
-"""The trained networks -> validation scores, and titled groups of clouds to draw."""
 
 
 def _due(step: int, steps: int, times: int) -> bool:
@@ -42,14 +41,18 @@ def _log(reporter: Reporter, state: State, window: list[Metrics], seconds: float
     reporter.log(int(state.step), values | {"skipped": int(state.skipped), "steps_per_second": len(rows) / seconds})
 
 
-def run_stage(stage: Stage, frozen: Weights, batches: Batches, folder: Path, preview: Preview) -> Weights:
+def run_stage(
+    stage: Stage, frozen: Weights, batches: Batches, folder: Path, validate: Callable[[Weights], Report]
+) -> Weights:
     """Trains `stage`, from its newest checkpoint in `folder` if it has one, and returns its networks."""
     settings, report = stage.settings, stage.config.report
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
     replicated, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
 
     def batch(step: int) -> jax.Array:
-        return jax.device_put(batches.draw(step, settings.batch, stage.config.model.points), split)
+        """Each device's rows are drawn apart, so a host reads only its own share."""
+        size = (settings.batch, stage.config.model.points)
+        return jax.make_array_from_callback((*size, 3), split, lambda index: batches.draw(step, *size, index[0]))
 
     frozen = jax.device_put(frozen, replicated)
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
@@ -81,7 +84,7 @@ def run_stage(stage: Stage, frozen: Weights, batches: Batches, folder: Path, pre
                     _log(reporter, state, window, time.perf_counter() - started)
                     window, started = [], time.perf_counter()
                 if _due(step, settings.steps, report.pictures):
-                    scores, groups = preview(jax.device_get(state.average))
+                    scores, groups = validate(jax.device_get(state.average))
                     reporter.log(step, scores)
                     reporter.picture(step, groups)
                 if saving:

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.image import imread
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import Progress
 
 from mlpcm_jax.io import pictures
 from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.terminal import console, progress_bar
 
-console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -60,15 +59,8 @@ def reporting(folder: Path, first: int, steps: int) -> Iterator[Reporter]:
     if log.exists():  # Steps after the checkpoint are about to be repeated. A last line may be cut short.
         kept = [line for line in log.read_bytes().split(b"\n")[:-1] if json.loads(line)["step"] <= first]
         write_bytes(log, b"".join(line + b"\n" for line in kept))
-    columns = (
-        "{task.description:8}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        "{task.fields[status]}",
-    )
     with (
         SummaryWriter(str(folder / "tensorboard"), purge_step=first + 1, flush_secs=10) as board,
-        Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2) as progress,
+        progress_bar("{task.fields[status]}") as progress,
     ):
         yield Reporter(folder, progress, first, steps, board)

@@ -1,6 +1,7 @@
 """Takes a config through its stages, in a workdir."""
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -9,21 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlpcm_jax import model_file, ops
+from mlpcm_jax import model_file
 from mlpcm_jax.data import sources
 from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.data.normalization import Normalization
+from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.generation import Weights
 from mlpcm_jax.io.atomic import write_bytes
 from mlpcm_jax.model import Model, weights_path
 from mlpcm_jax.schema import require
+from mlpcm_jax.terminal import console
 from mlpcm_jax.training.config import Config, check
-from mlpcm_jax.training.loop import Preview, run_stage
-from mlpcm_jax.training.reporting import console
+from mlpcm_jax.training.loop import run_stage
 from mlpcm_jax.training.stages import Stage, stages
+from mlpcm_jax.training.validation import Report, choose
 from mlpcm_jax.training.workdir import StageFolder, differences, model_settings, weights_digest
-
-_SHAPES_SHOWN = 8
 
 
 def _earlier_weights(path: Path, earlier: list[Stage], config: Config) -> tuple[Normalization, Weights]:
@@ -38,20 +39,28 @@ def _earlier_weights(path: Path, earlier: list[Stage], config: Config) -> tuple[
         require(stage.networks <= stored.weights.keys(), f"{path} does not hold a trained {stage.name} stage")
         names |= stage.networks
     kind = stored.normalization.kind
-    require(kind == config.data.normalization, f"{path} was trained with config.data.normalization={kind}")
+    require(config.data.normalization in (kind, "auto"), f"{path} was trained with config.data.normalization={kind}")
     return stored.normalization, {name: stored.weights[name] for name in sorted(names)}
 
 
-def _preview(stage: Stage, normalization: Normalization, frozen: Weights, shown: np.ndarray) -> Preview:
-    def preview(trained: Weights) -> tuple[dict[str, float], dict[str, np.ndarray]]:
-        model = Model(stage.config.model, normalization, frozen | trained)
-        groups = stage.show(model, shown)
-        # Groups that start from the validation shapes are scored against them.
-        compared = [name for name in ("reconstruction", "sketch") if name in groups]
-        distances = {name: ops.chamfer(groups[name], groups["data"], implementation="xla") for name in compared}
-        return {f"validation_{name}_chamfer": float(np.mean(value)) for name, value in distances.items()}, groups
+def _validate(
+    stage: Stage, normalization: Normalization, frozen: Weights, unseen: np.ndarray, trained: Weights
+) -> Report:
+    return stage.validate(Model(stage.config.model, normalization, frozen | trained), unseen)
 
-    return preview
+
+def _describe(config: Config, dataset: sources.Dataset, summary: Summary, normalization: Normalization) -> None:
+    console.print(
+        f"{len(dataset.train):,} training shapes ({'in memory' if isinstance(dataset.train, list) else 'streamed'}, "
+        f"{normalization.kind} normalization) and {len(dataset.validation):,} for validation "
+        f"({dataset.validation_source}), on {jax.device_count()} × {jax.devices()[0].device_kind}"
+    )
+    if short := np.sum(summary.sizes < config.model.points):
+        console.print(f"{short} shapes have fewer than {config.model.points} points, so theirs are repeated")
+
+
+def _write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json.dumps(content, indent=1).encode())
 
 
 def train(
@@ -77,30 +86,23 @@ def train(
             f"config.{each.name}.batch is {each.settings.batch}, which {jax.device_count()} devices cannot share",
         )
 
-    dataset = sources.load(config.data, config.model.points)
+    dataset = sources.load(config.data, config.model.points, config.seed)
+    summary = Summary.of(dataset.train)
     if earlier:
         source = Path(weights).expanduser() if weights else weights_path(workdir, earlier[-1].name)
         normalization, frozen = _earlier_weights(source, earlier, config)
     else:
-        normalization, frozen = Normalization.fit(config.data.normalization, dataset.train), {}
-    batches = Batches(dataset.train, normalization, config.data, config.seed)
-    unseen = dataset.validation or dataset.train
-    unseen = unseen[:: max(1, len(unseen) // _SHAPES_SHOWN)][:_SHAPES_SHOWN]
-    random, points = np.random.default_rng(0), config.model.sampling.points
-    shown = np.stack([np.resize(random.permutation(cloud), (points, 3)) for cloud in unseen])
-
-    digest = batches.digest()
-    folders = [StageFolder(workdir, each, digest) for each in chosen]
+        normalization, frozen = summary.normalization(config.data.normalization), {}
+    folders = [StageFolder(workdir, each, summary.digest) for each in chosen]
     for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.
         folder.check(earlier_will_train=not all(before.is_finished() for before in folders[:i]))
-    console.print(
-        f"{len(dataset.train)} training and {len(dataset.validation)} validation shapes, "
-        f"on {jax.device_count()} × {jax.devices()[0].device_kind}"
-    )
-    if short := sum(len(cloud) < config.model.points for cloud in dataset.train):
-        console.print(f"{short} shapes have fewer than {config.model.points} points, so theirs are repeated")
+    _describe(config, dataset, summary, normalization)
+    _write_json(workdir / "config.json", dataclasses.asdict(config))
+    names = [shape.name for shape in dataset.validation]
+    _write_json(workdir / "validation.json", {"source": dataset.validation_source, "shapes": names})
+    batches = Batches(dataset.train, normalization, config.data, config.seed)
+    unseen = choose(dataset.validation or dataset.train, config.report.validation_shapes, config.model.sampling.points)
     del dataset
-    write_bytes(workdir / "config.json", json.dumps(dataclasses.asdict(config), indent=1).encode())
 
     for folder in folders:
         current, earlier_digest = folder.stage, weights_digest(frozen)
@@ -110,8 +112,8 @@ def train(
             frozen = model_file.read(folder.weights).weights
         else:
             folder.record(earlier_digest, folder.finished_steps())
-            preview = _preview(current, normalization, frozen, shown)
-            frozen = frozen | run_stage(current, frozen, batches, folder.path, preview)
+            validate = functools.partial(_validate, current, normalization, frozen, unseen)
+            frozen = frozen | run_stage(current, frozen, batches, folder.path, validate)
         # Written again even if trained, so that the file follows any change to `config.model.sampling`.
         model_file.write(folder.weights, model_file.Contents(config.model, normalization, frozen))
         folder.record(earlier_digest, current.settings.steps)

@@ -16,6 +16,7 @@ from mlpcm_jax.generation import Weights, networks, point_denoiser, run_vae, upp
 from mlpcm_jax.model import Model
 from mlpcm_jax.models.priors import PointDenoiser, UpperDenoiser
 from mlpcm_jax.models.vae import VAE
+from mlpcm_jax.training import validation
 from mlpcm_jax.training.config import Config, StageConfig
 
 Metrics = dict[str, Array]
@@ -44,8 +45,8 @@ class Stage(ABC):
         """The names of the networks that this stage trains."""
 
     @abstractmethod
-    def show(self, model: Model, shapes: np.ndarray) -> dict[str, np.ndarray]:
-        """Titled groups of clouds that show how training is going, given validation shapes (B, N, 3)."""
+    def validate(self, model: Model, unseen: np.ndarray) -> validation.Report:
+        """How well the model does, given validation shapes (B, N, 3)."""
 
     @abstractmethod
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
@@ -64,12 +65,8 @@ class VAEStage(Stage):
     def networks(self) -> set[str]:
         return {"vae"}
 
-    def show(self, model: Model, shapes: np.ndarray) -> dict[str, np.ndarray]:
-        latents = model.encode(shapes)
-        groups = {"data": shapes, "reconstruction": model.decode(latents)}
-        if latents.upper.places:
-            groups["sketch"] = latents.frame.undo(np.asarray(latents.upper.places[-1]))
-        return groups
+    def validate(self, model: Model, unseen: np.ndarray) -> validation.Report:
+        return validation.reconstructions(model, unseen)
 
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
         return {"vae": VAE(self.config.model).init(key, points)["params"]}
@@ -104,8 +101,8 @@ class PriorStage(Stage):
     def networks(self) -> set[str]:
         return networks(self.config.model, "ddim")
 
-    def show(self, model: Model, shapes: np.ndarray) -> dict[str, np.ndarray]:
-        return {"teacher, 20 steps": model.sample(8, steps=20, sampler="ddim")}
+    def validate(self, model: Model, unseen: np.ndarray) -> validation.Report:
+        return validation.samples(model, unseen, "ddim", 20)
 
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
         model = self.config.model
@@ -152,8 +149,8 @@ class DistillStage(Stage):
     def networks(self) -> set[str]:
         return {"student"}
 
-    def show(self, model: Model, shapes: np.ndarray) -> dict[str, np.ndarray]:
-        return {"student, 4 steps": model.sample(8, steps=4)}
+    def validate(self, model: Model, unseen: np.ndarray) -> validation.Report:
+        return validation.samples(model, unseen, "consistency", 4)
 
     @property
     def target_ema(self) -> float:

@@ -16,6 +16,8 @@ from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.training.stages import Stage
 
 FORMAT_VERSION = 1
+# These may change between runs, as may the number of steps: the digest knows the shapes wherever they lie.
+_WHERE_DATA_LIES = ("data.path", "data.prepared_path", "data.memory_gb", "data.skip_damaged")
 
 
 def model_settings(stage: Stage, model: ModelConfig) -> dict[str, Any]:
@@ -43,11 +45,11 @@ class StageFolder:
     def __init__(self, workdir: Path, stage: Stage, data_digest: str) -> None:
         self.stage, self.path, self.weights = stage, workdir / stage.name, weights_path(workdir, stage.name)
         self._record_path, self._data_digest = self.path / "run.json", data_digest
-        # The path is left out, as the digest knows the data wherever it lies. The steps may grow.
         self._settings = model_settings(stage, stage.config.model) | {
             name: value
             for name, value in schema.flatten(stage.config).items()
-            if name.split(".")[0] in ("seed", "data", stage.name) and name not in ("data.path", f"{stage.name}.steps")
+            if name.split(".")[0] in ("seed", "data", stage.name)
+            and name not in (*_WHERE_DATA_LIES, f"{stage.name}.steps")
         }
 
     def _refuse(self, reason: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from mlpcm_jax import ops
+from mlpcm_jax.ops.transport import emd, scoring_chamfer
 
 PALLAS = {"implementation": "pallas"}
 OPERATIONS = {
@@ -13,6 +14,8 @@ OPERATIONS = {
     "knn": lambda x: ops.knn(x, x, min(x.shape[1], 3), **PALLAS),
     "chamfer": jax.grad(lambda x: ops.chamfer(x, x[:, ::2] + 1, **PALLAS).sum()),
     "voxelize": jax.grad(lambda x: (ops.voxelize(x, x, 32, **PALLAS) ** 2).sum()),
+    "emd": jax.value_and_grad(lambda x: (emd(x, x + 1, **PALLAS) + emd(x, x + 1, "pointflow", **PALLAS)).sum()),
+    "scoring_chamfer": lambda x: scoring_chamfer(x, x[:, ::2] + 1, **PALLAS),
 }
 CASES = [
     *(

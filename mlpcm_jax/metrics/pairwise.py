@@ -1,0 +1,165 @@
+"""Distances between all pairs of clouds, a tile of pairs at a time, over every device."""
+
+import functools
+import hashlib
+import io
+import math
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Literal, get_args
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
+
+from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.ops import shapes
+from mlpcm_jax.ops.transport import emd, scoring_chamfer
+from mlpcm_jax.schema import require
+from mlpcm_jax.terminal import console, progress_bar
+
+Distance = Literal["cd", "lion", "pointflow", "exact"]
+
+_DEFINITIONS = 1  # Part of every cache key: raise it when a distance's values change.
+_MOST_REMEMBERED = 16
+_SECONDS_WORTH_ANNOUNCING = 10
+_remembered: OrderedDict[str, np.ndarray] = OrderedDict()
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance, everywhere: NamedSharding) -> Array:
+    a, b = rows[pairs[:, 0]], columns[pairs[:, 1]]
+    values = scoring_chamfer(a, b) if distance == "cd" else emd(a, b, distance)
+    return jax.lax.with_sharding_constraint(values, everywhere)
+
+
+class Matrix:
+    """The distances from each of `rows` (R, N, 3) to each of `columns` (C, M, 3), or to each other if that is None.
+
+    A matrix to `keep` is computed once a process, and once for good if a `cache` folder is given.
+    """
+
+    def __init__(
+        self,
+        rows: np.ndarray,
+        columns: np.ndarray | None,
+        distance: Distance,
+        keep: bool = False,
+        cache: Path | None = None,
+    ) -> None:
+        self.distance, self._sets = distance, (rows, rows if columns is None else columns)
+        # The approximate EMDs depend on the order of their arguments.
+        self._mirrored = columns is None and distance in ("cd", "exact")
+        wanted = np.ones((len(rows), len(self._sets[1])), bool)
+        self._wanted = np.triu(wanted, 1) if self._mirrored else wanted
+        self._name, self._file, self.values = None, None, None
+        if keep:
+            digest = hashlib.sha256(repr((_DEFINITIONS, distance, [clouds.shape for clouds in self._sets])).encode())
+            for clouds in self._sets:
+                digest.update(np.ascontiguousarray(clouds).data)
+            self._name = digest.hexdigest()
+            # Hosts must agree on what is left to compute, and their disks may differ.
+            self._file = cache / f"{self._name}.npy" if cache and jax.process_count() == 1 else None
+            self.values = _remembered.get(self._name)
+            if self.values is None and self._file and self._file.exists():
+                self.values = np.load(self._file)
+
+    @property
+    def pending(self) -> int:
+        return int(self._wanted.sum()) if self.values is None else 0
+
+    @functools.cached_property
+    def _tile_size(self) -> int:
+        """Pairs a call: few enough to bound memory and keep progress live, and enough to fill the devices."""
+        points = max(clouds.shape[1] for clouds in self._sets)
+        if self.distance == "exact":
+            each = min(256, (os.cpu_count() or 1) * math.ceil(2**22 / points**2))
+        elif jax.default_backend() == "cpu":
+            each = min(1024, math.ceil(2 ** (28 if self.distance == "cd" else 24) / points**2))
+        else:
+            each = math.ceil(2**23 / max(points, 1024))
+        return min(each, math.ceil(self._wanted.size / jax.device_count())) * jax.device_count()
+
+    @functools.cached_property
+    def _run(self) -> Callable[[np.ndarray], Array]:
+        mesh = jax.make_mesh((jax.device_count(),), ("pairs",), (AxisType.Auto,))
+        everywhere, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("pairs"))
+
+        def place(array: np.ndarray, sharding: NamedSharding) -> Array:
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        rows, columns = (place(clouds, everywhere) for clouds in self._sets)
+        size = (self._tile_size, 2)
+        return lambda pairs: _tile(rows, columns, place(np.resize(pairs, size), split), self.distance, everywhere)
+
+    def seconds_a_pair(self) -> float:
+        pairs = np.argwhere(self._wanted)[: self._tile_size].astype(np.int32)
+        self._run(pairs).block_until_ready()
+        start = time.perf_counter()
+        self._run(pairs).block_until_ready()
+        return (time.perf_counter() - start) / self._tile_size
+
+    def compute(self, advance: Callable[[int], None]) -> np.ndarray:
+        if self.values is None:
+            values, pairs = np.zeros(self._wanted.shape), np.argwhere(self._wanted).astype(np.int32)
+            tiles = [pairs[first : first + self._tile_size] for first in range(0, len(pairs), self._tile_size)]
+            started = map(self._run, tiles)
+            ahead = next(started, None)
+            for tile in tiles:  # The next tile is queued before this one is waited for.
+                result, ahead = ahead, next(started, None)
+                values[tile[:, 0], tile[:, 1]] = np.asarray(result)[: len(tile)]
+                advance(len(tile))
+            self.values = values + values.T if self._mirrored else values
+        if self._name:
+            _remembered[self._name] = self.values
+            if len(_remembered) > _MOST_REMEMBERED:
+                _remembered.popitem(last=False)
+        if self._file and not self._file.exists():
+            content = io.BytesIO()
+            np.save(content, self.values)
+            write_bytes(self._file, content.getvalue())
+        return self.values
+
+
+def compute(matrices: Sequence[Matrix], progress: bool) -> list[np.ndarray]:
+    """The values of `matrices`. With `progress`, a long run first says how long it will take."""
+    seconds, rates = 0.0, {}
+    for matrix in matrices if progress else ():
+        if matrix.pending:
+            if matrix.distance not in rates:
+                rates[matrix.distance] = matrix.seconds_a_pair()
+            seconds += matrix.pending * rates[matrix.distance]
+    pending = {
+        matrix.distance: sum(m.pending for m in matrices if m.distance == matrix.distance) for matrix in matrices
+    }
+    long = seconds > _SECONDS_WORTH_ANNOUNCING and jax.process_index() == 0
+    if long:
+        parts = [
+            f"{pending[name]:,} pairs under {name}: {timedelta(seconds=round(pending[name] * rate))}"
+            for name, rate in rates.items()
+        ]
+        console.print(f"This will take about {timedelta(seconds=round(seconds))} ({'; '.join(parts)})")
+    with progress_bar(shown=long) as bar:
+        tasks = {name: bar.add_task(name, total=total) for name, total in pending.items()}
+        return [matrix.compute(functools.partial(bar.advance, tasks[matrix.distance])) for matrix in matrices]
+
+
+def pairwise(
+    a: ArrayLike, b: ArrayLike | None = None, distance: Distance = "cd", *, progress: bool = True
+) -> np.ndarray:
+    """(R, N, 3), (C, M, 3) -> (R, C), where [i, j] is the distance from a[i] to b[j]. Without `b`, within `a`."""
+    require(distance in get_args(Distance), f"distance must be one of {get_args(Distance)}, not {distance!r}")
+    sets = {"a": np.asarray(a)} | ({} if b is None else {"b": np.asarray(b)})
+    for name, clouds in sets.items():
+        require(clouds.ndim == 3 and clouds.size > 0, f"{name} must have shape (count, N, 3), not {clouds.shape}")
+        require(bool(np.isfinite(clouds).all()), f"{name} has points that are not finite")
+    # As one cloud each, the sets share an origin.
+    flat = shapes.clouds(**{name: clouds.reshape(-1, clouds.shape[2]) for name, clouds in sets.items()})
+    rows, *columns = (np.asarray(x).reshape(clouds.shape) for x, clouds in zip(flat, sets.values(), strict=True))
+    return compute([Matrix(rows, columns[0] if columns else None, distance)], progress)[0]

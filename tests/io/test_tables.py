@@ -1,0 +1,84 @@
+"""Text tables as people save them."""
+
+import numpy as np
+import pytest
+
+from mlpcm_jax.io import read_points
+
+POINTS = np.array([[0.5, -1.25, 3], [500123.456, 5200000.789, -0.001], [7, 8.5, 9], [-2.5e-3, 0, 1234.5], [1, 2, 3.5]])
+
+
+def table(separator=",", before="", after="", row="{x}|{y}|{z}", decimal=".", end="\n"):
+    cells = [[repr(value).replace(".", decimal) for value in point] for point in POINTS.tolist()]
+    rows = [
+        row.format(x=x, y=y, z=z, i=i, id=1001 + 3 * i).replace("|", separator) for i, (x, y, z) in enumerate(cells)
+    ]
+    return before + end.join(rows) + after
+
+
+VARIATIONS = {
+    **{f"separator {s!r}": table(s) for s in (",", ", ", ";", "\t", " ", "   ", " | ")},
+    **{f"decimal comma with {s!r}": table(s, decimal=",") for s in (";", "\t", " ")},
+    "quoted decimal comma": table(row='"{x}"|"{y}"|"{z}"', decimal=","),
+    "thousands": table(";", decimal=",").replace("500123", "500.123").replace("5200000", "5.200.000"),
+    "quoted thousands": table(row='"{x}"|"{y}"|"{z}"').replace("500123", "500,123").replace("1234", "1,234"),
+    "header": table(before="X,Y,Z\n"),
+    "header in another order": table(before="intensity,z,normal_x,X (m),y\n", row="9|{z}|0|{x}|{y}"),
+    "header with units": table(" ", before="t [s] x [m] y [m] z [m]\n", row="0.5|{x}|{y}|{z}"),
+    "commented header": table(before="//Y,X,Z\n", row="{y}|{x}|{z}"),
+    "survey header": table(before="Point,Northing,Easting,Elevation,Code\n", row="{id}|{y}|{x}|{z}|TREE"),
+    "ParaView header": table(before='"Pressure","Points:0","Points:1","Points:2"\n', row="0.1|{x}|{y}|{z}"),
+    "unknown header": table(before="a,b,c\n"),
+    "title": table(before="Scan 12 of 2024, hall B\n\nx,y,z\n"),
+    "spreadsheet title and empty rows": table(before="My scan,,\n,,\n", after="\n,,\n", end="\n\n"),
+    "count": table(" ", before="5\n", after="\n"),
+    "count of each scan": table(" ", before="2\n").replace("\n7.0", "\n3\n7.0"),
+    "index": table(row="{i}|{x}|{y}|{z}"),
+    "point ids": table(row="{id}|{x}|{y}|{z}"),
+    "labels": table(row="P{i}|{x}|{y}|{z}"),
+    "pandas": table(before=",x,y,z\n", row="{i}|{x}|{y}|{z}"),
+    "pandas of an array": table(before=",0,1,2\n", row="{i}|{x}|{y}|{z}"),
+    "R row names": table(" ", before='"x" "y" "z"\n', row='"{i}"|{x}|{y}|{z}'),
+    "colours": table(" ", row="{x}|{y}|{z}|255|0|10"),
+    "trailing separator": table(";", before="x;y;z;\n", row="{x}|{y}|{z}|"),
+    "byte-order mark and CRLF": table(before="\ufeffx,y,z\r\n", end="\r\n"),
+    "CR": table(end="\r"),
+}
+
+
+@pytest.mark.parametrize("name", VARIATIONS)
+def test_variations_give_the_same_points(name, tmp_path):
+    path = tmp_path / "Stühle ü.CSV"
+    path.write_text(VARIATIONS[name], "utf-8", newline="")
+    np.testing.assert_array_equal(read_points(path), POINTS)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x,y,z\n1,5,2,25,3,75\n", "both its separator and its decimal mark"),
+        ("1,05,2,25,3,75\n", "both its separator and its decimal mark"),
+        ("1,234;2,345;3,456\n", "decimal comma or a thousands separator"),
+        ("1,5;2.5;3\n", "mixes decimal marks"),
+        ("0 5 6 7\n1 5 2 9\n2 8 1 1\n", "may be x or a row number"),
+        ("1 2 3\n4 5 6\n7 8\n", "line 3 has 2 columns"),
+        ("1.5 2.5\n4 5 6\n", "line 1 is an incomplete point"),
+        ("1 2 3\n4 five 6\n7 8 9\n", "line 2 has 'five'"),
+        ("3\n1 2 3\n", "declares 3 points and has 1"),
+        ("1\n1 2 3\n4 5 6\n", "declares 1 points and has 2"),
+        ("9000000000\n1 2 3\n", "the limit is"),
+        ("x,y,z\n", "no line has three numbers"),
+        ("nan nan nan\n", "not finite"),
+        ("", "empty"),
+    ],
+)
+def test_ambiguous_or_damaged_text_is_refused(text, message, tmp_path):
+    (tmp_path / "bad.txt").write_text(text)
+    with pytest.raises(ValueError, match=f"bad.txt.*{message}"):
+        read_points(tmp_path / "bad.txt")
+
+
+def test_missing_values_are_dropped_and_counted(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,z\n1,,3\n1,2,3\nnan,nan,nan\n4,,6\n")
+    with pytest.warns(UserWarning, match="dropped 3 of 4"):
+        assert read_points(tmp_path / "a.csv").tolist() == [[1, 2, 3]]
