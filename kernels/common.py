@@ -1,4 +1,4 @@
-"""The distance that every backend computes, and padding to whole blocks."""
+"""What the backends share: the distance, and padding to whole blocks."""
 
 from collections.abc import Callable, Sequence
 

@@ -14,12 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mlpcm_jax.kernels.common import pad_axis, round_up
+from mlpcm_jax.kernels.loops import Update
 
 LANES = 128
 _TILE_FLOATS = 8192  # In shared memory at once: 32 KiB.
-
-Update = Callable[[list[Array], list[Array], list[tuple[Array, list[Array]]]], list[Array]]
-"""(state, query, [(index, point), ...]) -> state."""
 
 
 def launch(body: Callable[..., None], interpret: bool, **options: Any) -> Callable[..., Any]:

@@ -131,7 +131,7 @@ class Model:
             clouds.ndim >= 2 and clouds.shape[-1] == channels and clouds.size > 0,
             f"{name} must have shape (..., N, {channels}) and not be empty, but has shape {clouds.shape}",
         )
-        schema.require(bool(np.isfinite(clouds).all()), f"{name} has values that are not finite")
+        schema.require(np.isfinite(clouds).all(), f"{name} has values that are not finite")
         fewest = self.config.vae.fewest_points
         schema.require(clouds.shape[-2] >= fewest, f"this model needs {fewest} points a cloud, not {clouds.shape[-2]}")
 

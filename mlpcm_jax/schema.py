@@ -16,7 +16,7 @@ Share = Annotated[float, ("from 0 to 1", lambda value: 0 <= value <= 1)]
 Rate = Annotated[float, ("at least 0 and below 1", lambda value: 0 <= value < 1)]
 
 
-def require(condition: bool, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """For `__post_init__`. The message starts with a field's name, to which `parse` adds the path."""
     if not condition:
         raise ValueError(message)

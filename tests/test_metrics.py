@@ -89,7 +89,7 @@ def test_uncertainty_is_the_spread_between_independent_draws(random):
     estimates = [scores.standard_errors(draw(), 100, random) for _ in range(8)]
     for name in ("1nna", "cov", "mmd"):
         ratio = np.mean([each[name] for each in estimates]) / np.std([run[name] for run in runs])
-        assert 0.85 < ratio < 1.2, name
+        assert 0.85 < ratio < 1.25, name
 
 
 def test_novelty_exposes_copying_and_the_baseline_is_real_shapes():

@@ -1,4 +1,4 @@
-"""Each operation under "auto", against its reference, and on a CPU against SciPy's k-d tree."""
+"""Each operation as users call it, against its reference, and on a CPU against SciPy's k-d tree."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 from mlpcm_jax import ops
 from mlpcm_jax.benchmark.timing import Row, milliseconds
 from mlpcm_jax.data import procedural
+from mlpcm_jax.ops.transport import emd, scoring_chamfer
 
 
 class _Case(NamedTuple):
@@ -39,6 +40,7 @@ def _tree_query(queries: np.ndarray, points: np.ndarray, k: int = 1) -> Any:
     return KDTree(points).query(queries, k, workers=-1)
 
 
+@functools.partial(jax.jit, static_argnames="implementation")
 def _chamfer_gradient(a: Array, b: Array, implementation: ops.Implementation) -> Any:
     return jax.value_and_grad(lambda a, b: ops.chamfer(a, b, implementation=implementation).sum(), (0, 1))(a, b)
 
@@ -60,13 +62,17 @@ def _cases(batch: int) -> Iterator[_Case]:
         voxelize = functools.partial(ops.voxelize, resolution=side)
         yield _Case(f"Voxelise, {sizes}", voxelize, (clouds, _features(batch, n, channels)))
         yield _Case(f"Devoxelise, {sizes}", ops.devoxelize, (clouds, _features(batch, side, side, side, channels)))
-    arrays = (chairs(batch, 2048), chairs(batch, 1024), _features(batch, 1024, 128))
+    arrays: tuple[Array, ...] = (chairs(batch, 2048), chairs(batch, 1024), _features(batch, 1024, 128))
     yield _Case(f"Interpolate, {batch} × 2048 from 1024 × 128", ops.interpolate, arrays, compared=lambda r: r.mean(1))
+    pairs = 8 if jax.default_backend() == "cpu" else 8 * batch
+    arrays = (chairs(pairs, 2048), chairs(pairs, 2048, seed=1))
+    yield _Case(f"Scoring CD, {pairs} pairs × 2048", scoring_chamfer, arrays)
+    yield _Case(f"Scoring EMD, {pairs} pairs × 2048", emd, arrays)
 
 
 def operation_rows(batch: int) -> Iterator[Row]:
     for case in _cases(batch):
-        ours, reference = (jax.jit(functools.partial(case.operation, implementation=name)) for name in ("auto", "xla"))
+        ours, reference = (functools.partial(case.operation, implementation=name) for name in ("auto", "xla"))
         found, wanted = (case.compared(function(*case.arrays)) for function in (ours, reference))
         if not jax.tree.all(jax.tree.map(functools.partial(jnp.allclose, rtol=1e-4, atol=1e-4), found, wanted)):
             raise FloatingPointError(f"{case.name}: the result differs from the reference")

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 
 import mlpcm_jax as mj
-from mlpcm_jax.cache import cache_folder
 from mlpcm_jax.data.sources import read_set
+from mlpcm_jax.machine import cache_folder
 from mlpcm_jax.metrics import Scores
 from mlpcm_jax.model import is_model
 from mlpcm_jax.schema import require
@@ -72,6 +72,6 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     names = ("distances", "emd", "protocol", "normalization", "points", "seed", "allow_any_scale")
     options = {name: getattr(flags, name) for name in names}
     scores = mj.metrics.evaluate(generated, reference, training=training, cache=cache_folder("distances"), **options)
-    names = ("generated", "reference", "training", "classes", "steps", "sampler")
-    scores.settings["sources"] = {name: getattr(flags, name) for name in names}
+    sources = ("generated", "reference", "training", "classes", "steps", "sampler")
+    scores.settings["sources"] = {name: getattr(flags, name) for name in sources}
     print(json.dumps(scores.to_dict(), indent=1) if flags.json else _table(scores))

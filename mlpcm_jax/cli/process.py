@@ -3,14 +3,19 @@
 import ctypes
 import os
 import platform
+import sys
 
-from mlpcm_jax.cache import cache_folder
+from mlpcm_jax.machine import cache_folder, cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def tune() -> None:
-    """Call before JAX is imported."""
+def tune(command: str) -> None:
+    """Does nothing in a process that has imported JAX already, as that is someone else's."""
+    if "jax" in sys.modules:
+        return
+    if command == "evaluate":  # A pair of clouds is too little work to share, so each core takes pairs of its own.
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(cores()))
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     if platform.libc_ver()[0] == "glibc":
         # XLA allocates a CPU step's scratch memory anew at every call. By default glibc hands it back to the kernel

@@ -82,7 +82,7 @@ def scan(root: Path, classes: Sequence[str] = ()) -> list[File]:
     if root.is_file():
         return [File(root, root.name, "", "train")]
     shapes, listed = _benchmark(root, list(_walk(root)))
-    require(bool(shapes), f"{root} holds no shapes ({', '.join(READERS)} files)")
+    require(shapes, f"{root} holds no shapes ({', '.join(READERS)} files)")
 
     wanted, own = {class_name(name) for name in classes}, class_name(root.resolve().name)
     files, present = [], {own}
@@ -96,5 +96,5 @@ def scan(root: Path, classes: Sequence[str] = ()) -> list[File]:
                 File(root / path, path.as_posix(), min(chosen, default=[*folders, own][0]), SPLIT_NAMES[split])
             )
     require(wanted <= present, f"{root} has no folder for the classes {', '.join(sorted(wanted - present))}")
-    require(bool(files), f"the split lists of {root} name none of its shapes")
+    require(files, f"the split lists of {root} name none of its shapes")
     return files

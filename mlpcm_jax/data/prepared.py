@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,19 @@ _SHARD_FILES, _SHARD_BYTES = 256, 2**27
 class _LocalInfo(tfds.core.DatasetInfo):
     def initialize_from_bucket(self) -> None:
         """TFDS would look on the network for a catalogue entry, which a user's own shapes do not have."""
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """TFDS talks of downloads, and warns of every dataset that is not in its catalogue."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _shards(files: Sequence[File]) -> Iterator[list[File]]:
@@ -94,10 +108,12 @@ class PointClouds(tfds.core.dataset_builder.ShardBasedBuilder):
 
 def prepare(name: str, files: Sequence[File], how: Reading, data_dir: Path) -> Any:
     """The builder of `files`, prepared now unless it has been."""
-    builder = PointClouds(name, files, how, data_dir)
-    if not builder.is_prepared():
+    with _quiet():
+        builder = PointClouds(name, files, how, data_dir)
+        ready = builder.is_prepared()
+    if not ready:
         console.print(f"preparing {len(files):,} files into {builder.data_dir}")
-        with progress_bar() as bar, contextlib.redirect_stdout(io.StringIO()):  # TFDS prints of downloads.
+        with progress_bar() as bar, _quiet():
             builder.advance = functools.partial(bar.advance, bar.add_task("reading", total=len(files)))
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     report_skipped(builder.info.metadata["skipped"])

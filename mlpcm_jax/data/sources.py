@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mlpcm_jax.cache import cache_folder
 from mlpcm_jax.data import layouts, procedural
 from mlpcm_jax.data.config import DataConfig
 from mlpcm_jax.data.reading import Reading, Shape, are_arrays, read_files, report_skipped
 from mlpcm_jax.data.synsets import class_name
+from mlpcm_jax.machine import cache_folder
 from mlpcm_jax.schema import require
 
 _BUILTIN_VALIDATION = 64
@@ -84,7 +84,7 @@ def _from_tfds(config: DataConfig, already_prepared: bool) -> tuple[Splits, int]
 
 def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
     """The splits, and how many bytes they would take in memory if they are not there yet."""
-    require(bool(config.path), 'set --config.data.path to a folder of shapes, or to "builtin"')
+    require(config.path, 'set --config.data.path to a folder of shapes, or to "builtin"')
     if config.path == "builtin":
         return _builtin(_classes(config.classes), config.builtin_shapes, max(2048, 4 * points)), 0
     root = Path(config.path).expanduser()

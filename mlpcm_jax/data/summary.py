@@ -37,7 +37,7 @@ class Summary(NamedTuple):
 
     def normalization(self, kind: Literal["auto", "global", "per_shape"]) -> Normalization:
         """Under "auto", shapes share one frame unless their sizes or places differ too much to learn in it."""
-        require(bool(self.variances.any()), "every training shape is a single point")
+        require(self.variances.any(), "every training shape is a single point")
         centre, scale = np.median(self.box_centres, 0), float(np.median(self.box_scales))
         if kind == "auto":
             small, large = np.quantile(self.box_scales, [0.1, 0.9])

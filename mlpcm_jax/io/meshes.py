@@ -22,7 +22,7 @@ def _load(data: bytes, kind: str) -> Contents:
     scene = trimesh.load_scene(io.BytesIO(data), kind, process=False, skip_materials=True)
     points, triangles, count = [np.empty((0, 3))], [np.empty((0, 3), int)], 0
     for part in scene.dump():
-        points.append(np.asarray(part.vertices))
+        points.append(np.asarray(getattr(part, "vertices", points[0])))
         if isinstance(part, trimesh.Trimesh):
             triangles.append(part.faces + count)
         count += len(points[-1])
@@ -93,5 +93,5 @@ def sample_surface(mesh: Contents, count: int) -> np.ndarray:
     import trimesh
 
     surface = trimesh.Trimesh(mesh.points, mesh.triangles, process=False)
-    require(bool(0 < surface.area < np.inf), f"the area of its faces is {surface.area}")
+    require(0 < surface.area < np.inf, f"the area of its faces is {surface.area}")
     return np.asarray(trimesh.sample.sample_surface(surface, count, seed=0)[0])

@@ -62,7 +62,7 @@ def _usable(points: np.ndarray, path: Path, min_range: float) -> np.ndarray:
         return points
     kept = np.isfinite(points).all(1) & (np.linalg.norm(points, axis=1) >= min_range)
     faults = "not finite" + (f" or within {min_range} of the origin" if min_range else "")
-    require(bool(kept.any()), f"all its points are {faults}")
+    require(kept.any(), f"all its points are {faults}")
     if not kept.all():
         warnings.warn(f"{path}: dropped {np.sum(~kept):,} of {len(points):,} points that are {faults}", stacklevel=3)
     return points[kept]

@@ -14,6 +14,7 @@ _SEPARATORS = (";", "\t", "|", ",", " ")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d[\d.,' ]*|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _AXIS_NAMES = (("x", "y", "z"), ("easting", "northing", "elevation"), ("easting", "northing", "height"))
+_SUMMARY = re.compile(r"\s*(grand total|totals?|sum|mean|average):?\s*", re.IGNORECASE)  # A spreadsheet's last row.
 _SAMPLE = 200
 
 
@@ -67,7 +68,7 @@ def _decimal_mark(cells: Sequence[str]) -> str:
     }
     require(len(certain) < 2, f"it mixes decimal marks, as in {' and '.join(certain.values())}")
     example = next(cell for cell in cells if "," in cell)
-    require(bool(certain), f"{example} may have a decimal comma or a thousands separator; save it with decimal points")
+    require(certain, f"{example} may have a decimal comma or a thousands separator; save it with decimal points")
     return next(iter(certain))
 
 
@@ -91,7 +92,8 @@ def _numbers(columns: list[list[str]], line_numbers: list[int]) -> np.ndarray:
 def _unnamed_columns(rows: list[list[str]], line_numbers: list[int], separator: str) -> list[int]:
     """The first three columns of numbers, after one that numbers the rows."""
     sample = rows[:_SAMPLE]
-    numeric = [i for i in range(len(rows[0])) if 2 * sum(_is_number(row[i]) for row in sample) >= len(sample)]
+    filled = [[cell for cell in column if not _is_missing(cell)] for column in zip(*sample, strict=True)]
+    numeric = [i for i, cells in enumerate(filled) if 2 * sum(map(_is_number, cells)) > len(cells)]
     require(len(numeric) >= 3, "it has fewer than three columns of numbers")
     if len(numeric) == 3:
         return numeric
@@ -105,7 +107,7 @@ def _unnamed_columns(rows: list[list[str]], line_numbers: list[int], separator: 
         if not all(whole[1:4]):
             return numeric[1:4]
         require(
-            bool((steps > 1).any()),
+            (steps > 1).any(),
             f"its first column, from line {line_numbers[0]}, may be x or a row number; {advice}",
         )
     return numeric[:3]
@@ -138,6 +140,9 @@ def read_table(path: Path, options: Options) -> Contents:
     cells = [cell for cell in rows[first] if cell]
     if cells == [str(i) for i in range(len(cells))] and any("." in "".join(row) for row in list(rows.values())[1:3]):
         del rows[first]  # The column labels that pandas gives an array.
+
+    while len(rows) > 1 and _SUMMARY.fullmatch("".join(rows[max(rows)][:1])):
+        del rows[max(rows)]
 
     numbers, body = list(rows), list(rows.values())
     width = len(body[0])

@@ -52,7 +52,7 @@ def _statistic(
     own_counts, reference_counts = scores.occupancy(clouds), scores.occupancy(reference)
 
     def statistic(r: np.ndarray, g: np.ndarray) -> dict[str, float]:
-        found = {}
+        found: dict[str, float] = {}
         for label, (within_reference, across, within) in matrices.items():
             values = scores.set_scores(within_reference[np.ix_(r, r)], across[np.ix_(r, g)], within[np.ix_(g, g)])
             values["mmd"] *= units[label]

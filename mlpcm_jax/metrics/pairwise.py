@@ -4,7 +4,6 @@ import functools
 import hashlib
 import io
 import math
-import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -19,6 +18,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
 from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.machine import cores
 from mlpcm_jax.ops import shapes
 from mlpcm_jax.ops.transport import emd, scoring_chamfer
 from mlpcm_jax.schema import require
@@ -79,9 +79,9 @@ class Matrix:
         """Pairs a call: few enough to bound memory and keep progress live, and enough to fill the devices."""
         points = max(clouds.shape[1] for clouds in self._sets)
         if self.distance == "exact":
-            each = min(256, (os.cpu_count() or 1) * math.ceil(2**22 / points**2))
+            each = min(256, cores() * math.ceil(2**22 / points**2))
         elif jax.default_backend() == "cpu":
-            each = min(1024, math.ceil(2 ** (28 if self.distance == "cd" else 24) / points**2))
+            each = min(1024, math.ceil(2 ** (28 if self.distance == "cd" else 25) / points**2))
         else:
             each = math.ceil(2**23 / max(points, 1024))
         return min(each, math.ceil(self._wanted.size / jax.device_count())) * jax.device_count()
@@ -158,7 +158,7 @@ def pairwise(
     sets = {"a": np.asarray(a)} | ({} if b is None else {"b": np.asarray(b)})
     for name, clouds in sets.items():
         require(clouds.ndim == 3 and clouds.size > 0, f"{name} must have shape (count, N, 3), not {clouds.shape}")
-        require(bool(np.isfinite(clouds).all()), f"{name} has points that are not finite")
+        require(np.isfinite(clouds).all(), f"{name} has points that are not finite")
     # As one cloud each, the sets share an origin.
     flat = shapes.clouds(**{name: clouds.reshape(-1, clouds.shape[2]) for name, clouds in sets.items()})
     rows, *columns = (np.asarray(x).reshape(clouds.shape) for x, clouds in zip(flat, sets.values(), strict=True))

@@ -37,7 +37,7 @@ def checked(name: str, clouds: Any) -> list[np.ndarray]:
             cloud.ndim == 2 and cloud.shape[1] == 3 and len(cloud) > 0,
             f"{name} must hold clouds of shape (N, 3), but {name}[{i}] has shape {cloud.shape}",
         )
-        require(bool(np.isfinite(cloud).all()), f"{name}[{i}] has points that are not finite")
+        require(np.isfinite(cloud).all(), f"{name}[{i}] has points that are not finite")
     return listed
 
 
@@ -103,7 +103,7 @@ def require_same_scale(name: str, clouds: np.ndarray, reference: np.ndarray) -> 
     )
     offset = np.linalg.norm(own.centre - other.centre)
     require(
-        bool(offset <= _USUAL_OFFSET * other.diagonal),
+        offset <= _USUAL_OFFSET * other.diagonal,
         f"the sets are in different places: {name} shapes lie {offset:.3g} from reference shapes that are "
         f"{other.diagonal:.3g} across. {advice}",
     )

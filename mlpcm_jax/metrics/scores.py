@@ -49,12 +49,16 @@ def jensen_shannon(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def standard_errors(statistic: Statistic, count: int, random: np.random.Generator) -> dict[str, float]:
-    """How much each score would vary between draws of `count` shapes a side: its spread over random halves.
+    """How much each score would vary between draws of `count` shapes a side.
 
-    A half has twice the variance, and halves of one set show half of that. The bootstrap cannot be used, because
-    a shape drawn twice is its own nearest neighbour.
+    Disjoint halves of the sets are independent draws, each with twice the variance, so their scores differ by two
+    standard errors. The bootstrap cannot be used, because a shape drawn twice is its own nearest neighbour.
     """
     if count < 4:
         return {}
-    rows = [statistic(*(np.sort(random.permutation(count)[: count // 2]) for _ in range(2))) for _ in range(_RESAMPLES)]
-    return {name: float(np.std([row[name] for row in rows], ddof=1)) for name in rows[0]}
+    gaps = []
+    for _ in range(_RESAMPLES):
+        halves = (np.sort(random.permutation(count)[: count // 2 * 2].reshape(2, -1)) for _ in range(2))
+        first, second = map(statistic, *halves)
+        gaps.append([first[name] - second[name] for name in first])
+    return dict(zip(first, (np.sqrt(np.mean(np.square(gaps), 0)) / 2).tolist(), strict=True))

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from mlpcm_jax.ops.shapes import batch_shape
+
 
 def _can_map_over(mesh: AbstractMesh) -> bool:
     """False where an enclosing `shard_map` or `vmap` has taken every axis, which JAX reveals only by refusing."""
@@ -48,10 +50,7 @@ def over_batch(function: Callable[..., Any], **named: tuple[Array, int]) -> Any:
     """
     arrays, ranks = zip(*named.values(), strict=True)
     leading = {name: array.shape[:-rank] for name, (array, rank) in named.items()}
-    try:
-        batch = np.broadcast_shapes(*leading.values())
-    except ValueError:
-        raise ValueError(f"the batch axes do not broadcast: {leading}") from None
+    batch = batch_shape(leading)
 
     def local(*parts: Array) -> Any:
         shape = np.broadcast_shapes(*(part.shape[:-rank] for part, rank in zip(parts, ranks, strict=True)))

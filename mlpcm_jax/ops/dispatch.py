@@ -3,7 +3,7 @@
 - "xla" is the plain-JAX reference.
 - "pallas" is the kernel of whichever platform the program is lowered for. A CPU interprets the TPU kernel.
 - "auto" takes the attached accelerator's kernel once it has compiled there and matched the reference at the same
-  sizes. Otherwise it warns, once, and takes the reference. On a CPU it is the reference.
+  sizes. Otherwise it warns, once, and takes the reference. On a CPU it is the reference, or `host`.
 - "interpret_gpu" and "interpret_tpu" run that kernel in Pallas's simulator of the hardware, for debugging.
 """
 

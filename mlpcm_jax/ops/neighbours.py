@@ -9,7 +9,7 @@ from jax.lax import stop_gradient
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from mlpcm_jax.ops import shapes
+from mlpcm_jax.ops import host, shapes
 from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.dispatch import Implementation, Kernel
 
@@ -69,7 +69,8 @@ def knn(
 ) -> tuple[Array, Array]:
     """(..., M, 3), (..., N, 3) -> squared distances and int32 indices, both (..., M, k). Exact, nearest first."""
     own, other = shapes.clouds(queries=queries, points=points)
-    return _knn(own, other, shapes.whole_number("k", k, other.shape[-2]), implementation)
+    k = shapes.whole_number("k", k, other.shape[-2])
+    return host.knn(own, other, k) if host.suits(implementation, own, other, k) else _knn(own, other, k, implementation)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -87,7 +88,11 @@ def chamfer(a: ArrayLike, b: ArrayLike, *, squared: bool = True, implementation:
 
     With `squared=False` the distances are plain. A cloud with a non-finite point gives NaN.
     """
-    return _chamfer(*shapes.clouds(a=a, b=b), squared, implementation)
+    own, other = shapes.clouds(a=a, b=b)
+    if host.suits(implementation, own, other, 1) and host.suits(implementation, other, own, 1):
+        forward, backward = (host.knn(*pair, 1)[0] ** (1 if squared else 0.5) for pair in ((own, other), (other, own)))
+        return forward.mean((-2, -1)) + backward.mean((-2, -1))
+    return _chamfer(own, other, squared, implementation)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -21,6 +21,8 @@ def clouds(**named: ArrayLike) -> list[Array]:
             raise ValueError(f"{name} must have shape (..., N, 3), not {array.shape}")
         if array.shape[-2] == 0:
             raise ValueError(f"{name} has no points: its shape is {array.shape}")
+    if len(arrays) > 1:
+        batch_shape({name: array.shape[:-2] for name, array in zip(named, arrays, strict=True)})
     doubles = [array for array in arrays if isinstance(array, np.ndarray) and array.dtype == np.float64]
     if len(doubles) == len(arrays):
         # Whole multiples of 1024 leave ordinary clouds exactly as they are. One origin serves a broadcast cloud.
@@ -29,6 +31,13 @@ def clouds(**named: ArrayLike) -> list[Array]:
         if origin.any():
             arrays = [array - origin for array in doubles]
     return [jnp.asarray(array, jnp.float32) for array in arrays]
+
+
+def batch_shape(leading: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*leading.values())
+    except ValueError:
+        raise ValueError(f"the batch axes do not broadcast: {leading}") from None
 
 
 def point_features(features: ArrayLike, points: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, get_args
@@ -14,6 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from mlpcm_jax.kernels.common import squared_distance
+from mlpcm_jax.machine import cores
 from mlpcm_jax.ops import shapes
 from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.dispatch import Implementation, Kernel
@@ -90,7 +90,8 @@ def _auction_forward(
 
     full = jnp.ones_like(a[..., 0] + b[..., 0])
     (reach,) = sums(a * _SCALES[0], _with(b * _SCALES[0], full), terms=_affinity)
-    (supply, capacity, _), (costs, u, v) = lax.scan(one_round, (full, full, reach), _SCALES)
+    start: tuple[Array, ...] = (full, full, reach)
+    (supply, capacity, _), (costs, u, v) = lax.scan(one_round, start, jnp.asarray(_SCALES))
     return (costs.sum(0), supply, capacity), (a, b, u, v)
 
 
@@ -118,7 +119,7 @@ def _assignments(a: ArrayLike, b: ArrayLike) -> np.ndarray:
     from scipy.spatial.distance import cdist
 
     own, other = (np.nan_to_num(np.asarray(x)).reshape(-1, *np.shape(x)[-2:]) for x in (a, b))
-    with ThreadPoolExecutor(min(len(own), os.cpu_count() or 1) or 1) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         found = list(pool.map(lambda x, y: linear_sum_assignment(cdist(x, y))[1], own, other))
     return np.array(found, np.int32).reshape(np.shape(a)[:-1])
 

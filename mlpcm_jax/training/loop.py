@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -52,7 +53,11 @@ def run_stage(
     def batch(step: int) -> jax.Array:
         """Each device's rows are drawn apart, so a host reads only its own share."""
         size = (settings.batch, stage.config.model.points)
-        return jax.make_array_from_callback((*size, 3), split, lambda index: batches.draw(step, *size, index[0]))
+
+        def rows(index: Any) -> np.ndarray:
+            return batches.draw(step, *size, index[0])
+
+        return jax.make_array_from_callback((*size, 3), split, rows)
 
     frozen = jax.device_put(frozen, replicated)
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)

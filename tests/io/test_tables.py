@@ -35,6 +35,7 @@ VARIATIONS = {
     "count of each scan": table(" ", before="2\n").replace("\n7.0", "\n3\n7.0"),
     "index": table(row="{i}|{x}|{y}|{z}"),
     "point ids": table(row="{id}|{x}|{y}|{z}"),
+    "total": table(before="id,x,y,z\n", row="{i}|{x}|{y}|{z}", after="\nTotal,9,9,9"),
     "labels": table(row="P{i}|{x}|{y}|{z}"),
     "pandas": table(before=",x,y,z\n", row="{i}|{x}|{y}|{z}"),
     "pandas of an array": table(before=",0,1,2\n", row="{i}|{x}|{y}|{z}"),

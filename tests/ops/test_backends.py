@@ -142,14 +142,15 @@ def test_devoxelize(random):
     np.testing.assert_allclose(ops.devoxelize(cloud, grid), np.transpose(wanted), atol=1e-5)
 
 
-@pytest.mark.parametrize("backend", FAST[:2])
+@fast_backends
 @pytest.mark.parametrize("size", [1999, 100_000])
 def test_large_and_awkward_sizes(backend, random, size):
-    clouds, few = lattice(random, 2, size), lattice(random, 2, 200)
+    clouds, few = lattice(random, 2, size), lattice(random, 2, 300)
     check_fps(backend, clouds, 40)
     check_knn(backend, few, clouds, 8)
     check_knn(backend, clouds, few, 3)
     check_chamfer(backend, clouds, few)
+    check_chamfer(backend, clouds[:1, :6000], clouds[1:, :6000])
     check_voxelize(backend, clouds, random.normal(size=(2, size, 3)), 4)
 
 
