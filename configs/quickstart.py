@@ -18,6 +18,6 @@ def get_config() -> ConfigDict:
     model.upper_prior.code_width = 128
     config.vae.update(steps=3000, coarse_weight=64.0)
     config.prior.update(steps=3500, upper_draws=16)
-    config.distill.update(steps=1200, intervals=16)
+    config.distill.update(steps=1200)
     config.report.update(checkpoints=5, pictures=3, validation_shapes=32)
     return config

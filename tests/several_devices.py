@@ -1,5 +1,6 @@
 """Checks that need four devices. `test_sharding.py` runs each in a process of its own, as the count is set at start."""
 
+import json
 import re
 import sys
 
@@ -29,14 +30,15 @@ def operations(backend):
         grid = ops.voxelize(a, a, 3, implementation=backend)
         gradient = jax.grad(lambda a: ops.chamfer(a, b, implementation=backend).sum())(a)
         centres = ops.farthest_point_sample(a, 5, implementation=backend)
-        return centres, ops.knn(a, b, 3, implementation=backend), gradient, ops.devoxelize(a, grid)
+        moved = jax.grad(lambda a: mj.metrics.emd(a[..., :20, :], b, implementation=backend).sum())(a)
+        return centres, moved, ops.knn(a, b, 3, implementation=backend), gradient, ops.devoxelize(a, grid)
 
-    a = np.random.default_rng(0).normal(size=(8, 40, 3)).astype(np.float32)
+    a = np.random.default_rng(0).normal(size=(8, 70, 3)).astype(np.float32)
     b = a[0, :20] + 1
     wanted = jax.jit(run)(a, b)
 
     def agrees(found):
-        jax.tree.map(lambda x, y: np.testing.assert_allclose(np.reshape(x, y.shape), y, atol=1e-5), found, wanted)
+        jax.tree.map(lambda x, y: np.testing.assert_allclose(np.reshape(x, y.shape), y, atol=1e-4), found, wanted)
 
     for kind in (AxisType.Auto, AxisType.Explicit):
         mesh = jax.make_mesh((4,), ("data",), (kind,))
@@ -48,7 +50,7 @@ def operations(backend):
             agrees(compiled(sharded, b))
             agrees(jax.jit(jax.vmap(run, (0, None)))(sharded, b))
     agrees(jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")))(sharded, b))
-    agrees(jax.pmap(run, in_axes=(0, None))(a.reshape(4, 2, 40, 3), b))
+    agrees(jax.pmap(run, in_axes=(0, None))(a.reshape(4, 2, 70, 3), b))
 
 
 def training(workdir):
@@ -61,5 +63,14 @@ def training(workdir):
     assert collectives(train_step.lower(stage, state, frozen, points).compile()) == {"all-reduce"}
 
 
+def scoring(port, process):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, int(process), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    assert jax.device_count() == 8
+    print(json.dumps(mj.metrics.evaluate(*np.random.default_rng(0).uniform(-0.4, 0.4, (2, 7, 70, 3)))))
+
+
 if __name__ == "__main__":
-    {"operations": operations, "training": training}[sys.argv[1]](sys.argv[2])
+    {"operations": operations, "training": training, "scoring": scoring}[sys.argv[1]](*sys.argv[2:])

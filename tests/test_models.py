@@ -1,9 +1,13 @@
+import contextlib
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import perturbed, tiny_config
 from flax.traverse_util import flatten_dict
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 from scipy import integrate, stats
 
 from mlpcm_jax import presets
@@ -15,6 +19,7 @@ from mlpcm_jax.models.priors import PointDenoiser
 from mlpcm_jax.models.vae import VAE
 from mlpcm_jax.training.config import check
 from mlpcm_jax.training.stages import stages
+from mlpcm_jax.training.step import initial_state, train_step
 
 KEY = jax.random.key(0)
 CLOUDS = np.random.default_rng(0).normal(size=(2, 128, 3)).astype(np.float32)
@@ -125,3 +130,14 @@ def test_ablations_train_and_sample_the_right_networks(changes, networks):
     assert weights.keys() == networks
     shapes = generate.eval_shape(config.model, weights, np.zeros(2, np.uint32), np.arange(3), "consistency", 2)
     assert shapes.shape == (3, config.model.sampling.points, 3)
+
+
+@pytest.mark.parametrize(("platform", "call"), [("cuda", "mosaic_gpu"), ("tpu", "tpu_custom_call")])
+def test_the_distillation_step_lowers_onto_the_kernels(platform, call):
+    config = dataclasses.replace(check(tiny_config()), model=whole_model(model__implementation="pallas"))
+    stage, points = stages(config)[2], jnp.zeros((4, 128, 3))
+    weights, _ = trace_all_stages(config)
+    traced = train_step.trace(stage, initial_state.eval_shape(stage, weights, points), weights, points)
+    chip = AbstractMesh((1,), ("data",), (AxisType.Auto,), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
+    with use_abstract_mesh(chip) if platform == "tpu" else contextlib.nullcontext():
+        assert traced.lower(lowering_platforms=(platform,)).as_text().count(call) >= 3

@@ -1,8 +1,11 @@
 import json
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 import pytest
 from conftest import ROOT, tiny_config
 
@@ -13,6 +16,7 @@ def on_four_devices(*arguments):
     command = [sys.executable, ROOT / "tests/several_devices.py", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
 
 
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
@@ -30,3 +34,13 @@ def test_training_does_not_depend_on_the_device_count(tmp_path):
             for run in ("one", "four")
         )
         assert four == pytest.approx(one, rel=1e-2)
+
+
+def test_two_hosts_score_as_one_does():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    with ThreadPoolExecutor(2) as pool:
+        printed = list(pool.map(lambda process: on_four_devices("scoring", port, process), "01"))
+    wanted = mj.metrics.evaluate(*np.random.default_rng(0).uniform(-0.4, 0.4, (2, 7, 70, 3)))
+    for text in printed:
+        assert json.loads(text.splitlines()[-1]) == pytest.approx(wanted, rel=1e-4)

@@ -130,3 +130,10 @@ def test_a_diverged_stage_stops_and_writes_no_model(tmp_path):
     with pytest.raises(FloatingPointError, match=r"vae stage stopped .* config\.vae\.learning_rate"):
         mj.train(tiny_config(vae__learning_rate=1e6, vae__steps=40), tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_someone_else_s_files_are_not_overwritten(tmp_path):
+    (tmp_path / "config.json").write_text('{"model": "mine"}')
+    with pytest.raises(FileExistsError, match="another workdir"):
+        mj.train(tiny_config(), tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"model": "mine"}']

@@ -1,8 +1,6 @@
 """Takes a config through its stages, in a workdir."""
 
-import dataclasses
 import functools
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,6 @@ from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.generation import Weights
-from mlpcm_jax.io.atomic import write_bytes
 from mlpcm_jax.model import Model, weights_path
 from mlpcm_jax.schema import require
 from mlpcm_jax.terminal import console
@@ -24,7 +21,7 @@ from mlpcm_jax.training.config import Config, check
 from mlpcm_jax.training.loop import run_stage
 from mlpcm_jax.training.stages import Stage, stages
 from mlpcm_jax.training.validation import Report, choose
-from mlpcm_jax.training.workdir import StageFolder, differences, model_settings, weights_digest
+from mlpcm_jax.training.workdir import StageFolder, describe_run, differences, model_settings, weights_digest
 
 
 def _earlier_weights(path: Path, earlier: list[Stage], config: Config) -> tuple[Normalization, Weights]:
@@ -57,10 +54,6 @@ def _describe(config: Config, dataset: sources.Dataset, summary: Summary, normal
     )
     if short := np.sum(summary.sizes < config.model.points):
         console.print(f"{short} shapes have fewer than {config.model.points} points, so theirs are repeated")
-
-
-def _write_json(path: Path, content: Any) -> None:
-    write_bytes(path, json.dumps(content, indent=1).encode())
 
 
 def train(
@@ -97,9 +90,7 @@ def train(
     for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.
         folder.check(earlier_will_train=not all(before.is_finished() for before in folders[:i]))
     _describe(config, dataset, summary, normalization)
-    _write_json(workdir / "config.json", dataclasses.asdict(config))
-    names = [shape.name for shape in dataset.validation]
-    _write_json(workdir / "validation.json", {"source": dataset.validation_source, "shapes": names})
+    describe_run(workdir, config, {"source": dataset.validation_source, "shapes": [s.name for s in dataset.validation]})
     batches = Batches(dataset.train, normalization, config.data, config.seed)
     unseen = choose(dataset.validation or dataset.train, config.report.validation_shapes, config.model.sampling.points)
     del dataset

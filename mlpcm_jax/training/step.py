@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -68,6 +69,7 @@ def initial_state(stage: Stage, frozen: Weights, points: Array) -> State:
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def train_step(stage: Stage, state: State, frozen: Weights, points: Array) -> tuple[State, Metrics]:
     """One update on a batch (B, N, 3). Its randomness depends on the seed and the step alone, so resuming is exact."""
+    chex.assert_shape(points, (stage.settings.batch, stage.config.model.points, 3))
     settings, key = stage.settings, jax.random.fold_in(_key(stage, 1), state.step)
     (loss, metrics), gradient = jax.value_and_grad(
         lambda params: stage.loss(frozen | params, state.target, points, key, state.step), has_aux=True

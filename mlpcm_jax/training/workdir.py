@@ -1,5 +1,6 @@
 """What a stage's folder records about its run, so that nothing is resumed or reused under different conditions."""
 
+import dataclasses
 import hashlib
 import json
 from pathlib import Path
@@ -13,6 +14,7 @@ from mlpcm_jax.generation import Weights
 from mlpcm_jax.io.atomic import write_bytes
 from mlpcm_jax.model import weights_path
 from mlpcm_jax.models.config import ModelConfig
+from mlpcm_jax.training.config import Config
 from mlpcm_jax.training.stages import Stage
 
 FORMAT_VERSION = 1
@@ -37,6 +39,16 @@ def weights_digest(weights: Weights) -> str:
     for _, array in sorted(flatten_dict(weights).items()):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def describe_run(workdir: Path, config: Config, validation: dict[str, Any]) -> None:
+    """Writes the resolved config and which shapes validate it, unless files of those names are someone else's."""
+    files = {workdir / "config.json": dataclasses.asdict(config), workdir / "validation.json": validation}
+    for path, content in files.items():
+        if path.exists() and not all(f'"{key}"'.encode() in path.read_bytes() for key in content):
+            raise FileExistsError(f"{path} was not written by a training run; use another workdir")
+    for path, content in files.items():
+        write_bytes(path, json.dumps(content, indent=1).encode())
 
 
 class StageFolder:
