@@ -32,6 +32,7 @@ def _unet() -> dict:
 def _stage(**differences: object) -> dict:
     return {
         "batch": 128,  # Shapes a step, over all devices.
+        "accumulate": 1,  # Parts that the batch is cut into, run one after another, to save memory.
         "optimizer": "adam",  # Or "muon", which learns more from each step of a small network.
         "warmup": 0,  # Steps over which the learning rate rises.
         "decay_share": 0.0,  # The last share of the steps, over which it falls to 0.
@@ -91,6 +92,7 @@ def get_config() -> ConfigDict:
             },
             "precision": "auto",  # bfloat16 on accelerators and float32 on a CPU, or either by name.
             "implementation": "auto",  # Of the operations: "auto", "pallas" or "xla".
+            "remat": False,  # Recompute the point-voxel blocks in the backward pass, to save memory.
         },
         "vae": _stage(
             steps=288_000,

@@ -7,10 +7,17 @@ if TYPE_CHECKING:
     from mlpcm_jax import io, metrics, ops
     from mlpcm_jax.model import Latents, Model, load
     from mlpcm_jax.training.run import train
+    from mlpcm_jax.training.stopping import Stopped
 
-__all__ = ["Latents", "Model", "io", "load", "metrics", "ops", "train"]
+__all__ = ["Latents", "Model", "Stopped", "io", "load", "metrics", "ops", "train"]
 
-_HOMES = {"Latents": "model", "Model": "model", "load": "model", "train": "training.run"}
+_HOMES = {
+    "Latents": "model",
+    "Model": "model",
+    "load": "model",
+    "train": "training.run",
+    "Stopped": "training.stopping",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,18 +1,19 @@
 """The sampling API: a trained model that takes and returns NumPy arrays in the data's own units."""
 
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import jax
 import numpy as np
+from etils import epath
 from numpy.typing import ArrayLike
 
-from mlpcm_jax import generation, model_file, schema
+from mlpcm_jax import devices, generation, model_file, schema
 from mlpcm_jax.data.normalization import Frame, Normalization
 from mlpcm_jax.diffusion import consistency, schedule
 from mlpcm_jax.generation import Sampler, Weights
+from mlpcm_jax.io.storage import AnyPath, location
 from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.models.hierarchy import Upper
 
@@ -34,10 +35,11 @@ class Latents(NamedTuple):
 def _batches(count: int) -> Iterator[tuple[np.ndarray, int]]:
     """Covers `count` items with batches of a few fixed sizes: (item numbers, how many are not padding).
 
-    One size serves a call, which bounds memory and compiles once. A CPU gains nothing from large batches.
+    One size serves a call, which bounds memory and compiles once. The sizes are for each device, and a CPU gains
+    nothing from large ones.
     """
     sizes = (2,) if jax.default_backend() == "cpu" else (1, 8, 32, 128)
-    size = next((size for size in sizes if size >= count), sizes[-1])
+    size = next((size for size in sizes if size * jax.device_count() >= count), sizes[-1]) * jax.device_count()
     for first in range(0, count, size):
         yield np.minimum(np.arange(first, first + size), count - 1), min(size, count - first)
 
@@ -46,7 +48,7 @@ def _run_batches(function: Callable[[np.ndarray], Any], count: int) -> Iterator[
     """`function(item numbers)` for each batch, on the host and without padding. The device works one batch ahead."""
 
     def fetch(result: Any, used: int) -> Any:
-        return jax.tree.map(lambda rows: np.asarray(rows)[:used], result)
+        return jax.tree.map(lambda rows: devices.fetch(rows)[:used], result)
 
     pending = None
     for numbers, used in _batches(count):
@@ -71,7 +73,7 @@ class Model:
 
     def __init__(self, config: ModelConfig, normalization: Normalization, weights: Weights) -> None:
         self.config, self.normalization = config, normalization
-        self.weights = jax.device_put(weights)
+        self.weights = devices.replicate(weights)
 
     def sample(self, count: int, seed: int = 0, steps: int | None = None, sampler: Sampler | None = None) -> np.ndarray:
         """(count, N, 3) new shapes. Shape i depends, to rounding, on `seed` and i alone.
@@ -102,7 +104,9 @@ class Model:
         words = np.array(divmod(seed, 2**32), np.uint32)
 
         def generate(numbers: np.ndarray) -> jax.Array:
-            return generation.generate(self.config, self.weights, words, numbers.astype(np.int32), sampler, steps)
+            return generation.generate(
+                self.config, self.weights, words, devices.split(numbers.astype(np.int32)), sampler, steps
+            )
 
         return map(self.normalization.typical.undo, _run_batches(generate, count))
 
@@ -122,9 +126,9 @@ class Model:
         self._check("latents.points", latents.points, 3 + config.extra_channels if config.point_level else 3)
         return latents.frame.undo(self._map(generation.decode, latents.points))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: AnyPath) -> None:
         """Writes one safetensors file that `load` reads."""
-        model_file.write(Path(path), model_file.Contents(self.config, self.normalization, self.weights))
+        model_file.write(location(path), model_file.Contents(self.config, self.normalization, self.weights))
 
     def _check(self, name: str, clouds: np.ndarray, channels: int) -> None:
         schema.require(
@@ -137,26 +141,26 @@ class Model:
 
     def _map(self, graph: Callable[..., Any], clouds: np.ndarray) -> Any:
         flat = clouds.reshape(-1, *clouds.shape[-2:])
-        parts = _run_batches(lambda numbers: graph(self.config, self.weights, flat[numbers]), len(flat))
+        parts = _run_batches(lambda numbers: graph(self.config, self.weights, devices.split(flat[numbers])), len(flat))
         return jax.tree.map(lambda *rows: np.concatenate(rows).reshape(clouds.shape[:-2] + rows[0].shape[1:]), *parts)
 
 
-def weights_path(workdir: Path, stage: str) -> Path:
+def weights_path(workdir: epath.Path, stage: str) -> epath.Path:
     return workdir / f"{stage}.safetensors"
 
 
 def is_model(source: str) -> bool:
     """Whether `load` is meant for `source`, as opposed to its being a folder or file of shapes."""
-    path = Path(source).expanduser()
+    path = location(source)
     if path.is_dir():
         return any(weights_path(path, stage).exists() for stage in STAGES)
     return path.suffix == ".safetensors" or (_SHIPPED / f"{source}.safetensors").exists()
 
 
-def load(source: str | os.PathLike[str]) -> Model:
+def load(source: AnyPath) -> Model:
     """Opens a shipped model by name, a .safetensors file, or the last finished stage of a workdir."""
     shipped = {file.stem: file for file in _SHIPPED.glob("*.safetensors")}
-    path = shipped[source] if isinstance(source, str) and source in shipped else Path(source).expanduser()
+    path = location(shipped.get(source, source) if isinstance(source, str) else source)
     if not path.exists():
         raise FileNotFoundError(f"{source} is not a file, a workdir or a shipped model ({', '.join(shipped)})")
     if not path.is_dir():

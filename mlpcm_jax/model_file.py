@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from mlpcm_jax import schema
 from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.generation import Weights
-from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.io.storage import AnyPath, local_copy, write_bytes
 from mlpcm_jax.models.config import ModelConfig
 
 FORMAT_VERSION = 1
@@ -25,7 +24,7 @@ class Contents(NamedTuple):
     weights: Weights
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(path: AnyPath, contents: Contents) -> None:
     # safetensors writes an array's buffer as it lies, which would scramble one that is not contiguous.
     tensors = {name: np.ascontiguousarray(value) for name, value in flatten_dict(contents.weights, sep="/").items()}
     description = {
@@ -37,9 +36,9 @@ def write(path: Path, contents: Contents) -> None:
     write_bytes(path, safetensors.numpy.save(tensors, {"mlpcm_jax": json.dumps(description)}))
 
 
-def read(path: Path) -> Contents:
+def read(path: AnyPath) -> Contents:
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with safetensors.safe_open(local_copy(path), "numpy") as file:
             description = json.loads((file.metadata() or {}).get("mlpcm_jax", "null"))
             schema.require(description is not None, "it has no mlpcm-jax metadata")
             schema.require(

@@ -1,3 +1,4 @@
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -31,6 +32,11 @@ def tiny_config(**changes):
     config.report.update(log_every=2, checkpoints=4, pictures=0)
     config.update_from_flattened_dict({name.replace("__", "."): value for name, value in changes.items()})
     return config
+
+
+def logged(workdir, stage, name):
+    rows = map(json.loads, (workdir / stage / "metrics.jsonl").read_text().splitlines())
+    return [row[name] for row in rows if name in row]
 
 
 def perturbed(params, seed=0):

@@ -15,10 +15,12 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mlpcm_jax as mj
-from mlpcm_jax import ops
+from mlpcm_jax import devices, ops
+from mlpcm_jax.generation import generate
 from mlpcm_jax.training.config import check
+from mlpcm_jax.training.estimate import step_arguments
 from mlpcm_jax.training.stages import stages
-from mlpcm_jax.training.step import initial_state, train_step
+from mlpcm_jax.training.step import train_step
 
 
 def collectives(compiled):
@@ -54,13 +56,19 @@ def operations(backend):
 
 
 def training(workdir):
-    weights = mj.train(tiny_config(), workdir).weights
-    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
-    frozen = jax.device_put(weights, NamedSharding(mesh, P()))
-    points = jax.device_put(np.zeros((4, 128, 3), np.float32), NamedSharding(mesh, P("data")))
-    stage = stages(check(tiny_config()))[1]
-    state = initial_state(stage, frozen, points)
-    assert collectives(train_step.lower(stage, state, frozen, points).compile()) == {"all-reduce"}
+    model = mj.train(tiny_config(), workdir)
+    assert train_step._cache_size() == 3
+    # Only gradients and metrics cross devices: sums whose total size is that of the parameters.
+    for stage in stages(check(tiny_config(prior__batch=8, prior__accumulate=2))):
+        state, frozen, points = step_arguments(stage, model.weights, devices.everywhere().mesh)
+        compiled = train_step.lower(stage, state, frozen, points).compile()
+        assert collectives(compiled) == {"all-reduce"}
+        results = " ".join(re.findall(r"= (.*?) all-reduce[-a-z]*\(", compiled.as_text()))
+        summed = sum(np.prod([int(n) for n in re.findall(r"\d+", shape)]) for shape in re.findall(r"\[(.*?)]", results))
+        assert 0.9 < summed / sum(leaf.size for leaf in jax.tree.leaves(state.params)) < 1.1
+    numbers = devices.split(np.arange(8, dtype=np.int32))
+    sampler = generate.lower(model.config, model.weights, np.zeros(2, np.uint32), numbers, "consistency", 2).compile()
+    assert not collectives(sampler)
 
 
 def scoring(port, process):

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,3 +142,11 @@ def test_the_distillation_step_lowers_onto_the_kernels(platform, call):
     chip = AbstractMesh((1,), ("data",), (AxisType.Auto,), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
     with use_abstract_mesh(chip) if platform == "tpu" else contextlib.nullcontext():
         assert traced.lower(lowering_platforms=(platform,)).as_text().count(call) >= 3
+
+
+def test_remat_changes_no_parameter_or_gradient(start):
+    noisy, upper, time = start[1].points, start[1].upper, jnp.array([10.0, 500.0])
+    networks = [PointDenoiser(whole_model(model__remat=remat)) for remat in (False, True)]
+    variables = random_parameters(networks[0], noisy, time, upper)
+    plain, remat = (jax.jit(jax.grad(lambda v, n=n: n.apply(v, noisy, time, upper).var()))(variables) for n in networks)
+    chex.assert_trees_all_close(plain, remat, atol=1e-5)

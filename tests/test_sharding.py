@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from conftest import ROOT, tiny_config
+from conftest import ROOT, logged, tiny_config
 
 import mlpcm_jax as mj
 
@@ -29,11 +29,9 @@ def test_training_does_not_depend_on_the_device_count(tmp_path):
     on_four_devices("training", tmp_path / "four")
     mj.train(tiny_config(), tmp_path / "one")
     for stage in ("vae", "prior", "distill"):
-        one, four = (
-            [json.loads(line)["loss"] for line in (tmp_path / run / stage / "metrics.jsonl").read_text().splitlines()]
-            for run in ("one", "four")
+        assert logged(tmp_path / "four", stage, "loss") == pytest.approx(
+            logged(tmp_path / "one", stage, "loss"), rel=1e-2
         )
-        assert four == pytest.approx(one, rel=1e-2)
 
 
 def test_two_hosts_score_as_one_does():

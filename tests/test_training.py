@@ -1,17 +1,18 @@
-import json
+import re
 import shutil
 
 import jax
 import numpy as np
 import pytest
-from conftest import tiny_config
+from conftest import logged, tiny_config
 
 import mlpcm_jax as mj
 from mlpcm_jax import model_file
 from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.training.config import check
-from mlpcm_jax.training.stages import stages
-from mlpcm_jax.training.step import initial_state, train_step
+from mlpcm_jax.training.run import dry_run
+from mlpcm_jax.training.stages import VAEStage, stages
+from mlpcm_jax.training.step import State, _loss_and_gradient, initial_state, train_step
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats a run bit for bit")
 
@@ -26,11 +27,6 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
-
-
-def logged(workdir, stage, name):
-    rows = map(json.loads, (workdir / stage / "metrics.jsonl").read_text().splitlines())
-    return [row[name] for row in rows if name in row]
 
 
 def same_weights(a, b):
@@ -128,12 +124,65 @@ def test_a_non_finite_step_changes_nothing():
 
 def test_a_diverged_stage_stops_and_writes_no_model(tmp_path):
     with pytest.raises(FloatingPointError, match=r"vae stage stopped .* config\.vae\.learning_rate"):
-        mj.train(tiny_config(vae__learning_rate=1e6, vae__steps=40), tmp_path)
+        mj.train(tiny_config(vae__learning_rate=1e6, vae__steps=80), tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
+    assert np.isfinite(mj.train(tiny_config(), tmp_path, "vae").encode(np.eye(3)).points).all()  # A lower rate.
 
 
 def test_someone_else_s_files_are_not_overwritten(tmp_path):
     (tmp_path / "config.json").write_text('{"model": "mine"}')
     with pytest.raises(FileExistsError, match="another workdir"):
         mj.train(tiny_config(), tmp_path)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"model": "mine"}']
+    assert [path.read_text() for path in tmp_path.glob("[!.]*")] == ['{"model": "mine"}']
+
+
+@on_cpu
+@pytest.mark.parametrize("damage", ["cut", "changed", "gone"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(copy, finished, damage, capsys):
+    def spoil(step):
+        for file in (file for file in (copy / f"distill/checkpoints/{step}").rglob("*") if file.is_file()):
+            content = bytearray(file.read_bytes())
+            if damage == "gone":
+                file.unlink()
+            elif len(content) > 20_000:
+                content[len(content) // 2] ^= 1
+                file.write_bytes(content[:100] if damage == "cut" else content)
+        (copy / "distill.safetensors").unlink()
+
+    spoil(8)
+    mj.train(tiny_config(), copy)
+    assert re.search("8 is damaged.*resuming after step 6", capsys.readouterr().err, re.DOTALL)
+    assert same_weights(copy, finished)
+    spoil(8)
+    shutil.rmtree(copy / "distill/checkpoints/6")
+    with pytest.raises(OSError, match=r"no checkpoint in .* can be read"):
+        mj.train(tiny_config(), copy)
+
+
+@on_cpu
+def test_a_time_limit_saves_and_the_run_goes_on(finished, tmp_path):
+    with pytest.raises(mj.Stopped, match="time limit at step 3 of the vae stage"):
+        mj.train(tiny_config(), tmp_path, time_limit=1e-9)
+    mj.train(tiny_config(), tmp_path, profile=True)
+    assert same_weights(tmp_path, finished)
+    assert any(tmp_path.glob("prior/tensorboard/**/*.xplane.pb"))
+
+
+def test_accumulated_parts_give_the_whole_batch_s_gradient(random):
+    class Quadratic(VAEStage):
+        def loss(self, weights, target, points, key, step):
+            return ((points - weights["w"]) ** 2).mean(), {}
+
+    points = random.normal(size=(4, 5, 3)).astype(np.float32)
+    state = State(0, {"w": np.ones(3, np.float32)}, None, {}, {}, 0, 0)
+    (loss, _), gradient = _loss_and_gradient(
+        Quadratic(check(tiny_config(vae__accumulate=2))), state, {}, points, jax.random.key(0)
+    )
+    np.testing.assert_allclose(loss, ((points - 1) ** 2).mean(), rtol=1e-5)
+    np.testing.assert_allclose(gradient["w"], 2 * (1 - points.mean((0, 1))) / 3, rtol=1e-5)
+
+
+def test_a_dry_run_counts_the_real_parameters(finished):
+    data, line = dry_run(tiny_config(), "distill")
+    assert "16 training shapes" in data
+    assert f"{sum(leaf.size for leaf in jax.tree.leaves(mj.load(finished).weights['student'])):,} parameters" in line

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -33,7 +34,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         importlib.import_module(f"mlpcm_jax.cli.{command}").run(parser, arguments[1:])
     except (ValueError, OSError, FloatingPointError) as error:
+        process.abandon_other_hosts(f"mlpcm {command}: {error}")
         sys.exit(f"mlpcm {command}: {error}")
-    except KeyboardInterrupt:
-        print(f"mlpcm {command}: interrupted", file=sys.stderr)
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        if not hasattr(stop, "exit_code"):
+            process.abandon_other_hosts(f"mlpcm {command}: interrupted")
+        print(f"mlpcm {command}: {str(stop) or 'interrupted'}", file=sys.stderr)
+        sys.exit(getattr(stop, "exit_code", 130))
+    except Exception:
+        process.abandon_other_hosts(traceback.format_exc())
+        raise

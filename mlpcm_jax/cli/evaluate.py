@@ -5,6 +5,8 @@ import json
 from collections.abc import Sequence
 
 import mlpcm_jax as mj
+from mlpcm_jax import devices
+from mlpcm_jax.cli import hosts
 from mlpcm_jax.data.sources import read_set
 from mlpcm_jax.machine import cache_folder
 from mlpcm_jax.metrics import Scores
@@ -54,7 +56,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--sampler", choices=("consistency", "ddim", "heun", "ddpm"), help="the sampler, for a model")
     add("--allow-any-scale", action="store_true", help="score sets whose sizes or positions plainly differ")
     add("--json", action="store_true", help="print JSON in place of the table")
+    hosts.add_flags(parser)
     flags = parser.parse_args(arguments)
+    hosts.join(flags)
 
     reference = read_set(flags.reference, "validation", flags.classes)
     training = read_set(flags.training, "train", flags.classes) if flags.training else None
@@ -74,4 +78,5 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     scores = mj.metrics.evaluate(generated, reference, training=training, cache=cache_folder("distances"), **options)
     sources = ("generated", "reference", "training", "classes", "steps", "sampler")
     scores.settings["sources"] = {name: getattr(flags, name) for name in sources}
-    print(json.dumps(scores.to_dict(), indent=1) if flags.json else _table(scores))
+    if devices.is_main():
+        print(json.dumps(scores.to_dict(), indent=1) if flags.json else _table(scores))

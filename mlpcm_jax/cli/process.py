@@ -22,3 +22,10 @@ def tune(command: str) -> None:
         # in between, and the page faults can take as long as the arithmetic.
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 2**30), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def abandon_other_hosts(message: str) -> None:
+    """After a failure on one of several hosts, exits at once. An orderly exit would wait minutes for the others."""
+    if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        print(message, file=sys.stderr, flush=True)
+        os._exit(1)

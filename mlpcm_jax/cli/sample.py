@@ -1,14 +1,18 @@
 """`mlpcm sample`."""
 
 import argparse
+import collections
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from etils import epath
 
 import mlpcm_jax as mj
-from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax import devices
+from mlpcm_jax.cli import hosts
+from mlpcm_jax.io.storage import location, write_bytes
 from mlpcm_jax.schema import require
 from mlpcm_jax.terminal import progress_bar
 
@@ -33,18 +37,23 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         default="ply",
         help="of each shape's file (default: %(default)s)",
     )
-    add("--out", type=Path, help="the folder to write to (default: samples, or samples_2 and so on if that exists)")
+    add("--out", help="the folder to write to (default: samples, or samples_2 and so on if that exists)")
     add("--overwrite", action="store_true", help="replace files of the same names in --out")
+    hosts.add_flags(parser)
     flags = parser.parse_args(arguments)
+    hosts.join(flags)
     require(flags.count >= 1, f"--count must be at least 1, not {flags.count}")
 
-    out = flags.out.expanduser() if flags.out else _unused_folder(Path("samples"))
+    out = location(flags.out or _unused_folder(Path("samples")))
     picture = out / f"seed{flags.seed}.png"
 
-    def path(number: int) -> Path:
+    def path(number: int) -> epath.Path:
         return out / f"seed{flags.seed}_{number:04d}.{flags.format}"
 
     batches = mj.load(flags.model).sample_batches(flags.count, flags.seed, flags.steps, flags.sampler)
+    if not devices.is_main():  # It computes its share, and the main process writes all.
+        collections.deque(batches, 0)
+        return
     for target in () if flags.overwrite else itertools.chain(map(path, range(flags.count)), [picture]):
         if target.exists():
             raise FileExistsError(f"{target} exists; choose another --out or --seed, or pass --overwrite")

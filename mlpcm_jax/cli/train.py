@@ -3,13 +3,28 @@
 import argparse
 from collections.abc import Sequence
 
-import mlpcm_jax as mj
+from mlpcm_jax.cli import hosts
 from mlpcm_jax.cli.settings import parse_with_config
+from mlpcm_jax.training.config import check
+from mlpcm_jax.training.run import dry_run, train
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.add_argument("--workdir", required=True, help="the folder for checkpoints, metrics, pictures and models")
-    parser.add_argument("--stage", choices=("vae", "prior", "distill"), help="train only this stage (default: all)")
-    parser.add_argument("--weights", help="the model file that --stage builds on (default: the workdir's)")
+    add = parser.add_argument
+    add("--workdir", help="a folder or gs:// path for checkpoints, metrics, pictures and models")
+    add("--stage", choices=("vae", "prior", "distill"), help="train only this stage (default: all)")
+    add("--weights", help="the model file that --stage builds on (default: the workdir's)")
+    add("--time-limit", type=float, metavar="MINUTES", help="save and stop after this long")
+    add("--dry-run", action="store_true", help="print the data found and each stage's size and cost; train nothing")
+    add("--profile", action="store_true", help="record a trace of a few steps of each stage, for TensorBoard")
+    hosts.add_flags(parser)
     flags, config = parse_with_config(parser, arguments)
-    mj.train(config, flags.workdir, flags.stage, flags.weights)
+    if not (flags.workdir or flags.dry_run):
+        parser.error("--workdir is required")
+    config = check(config)
+    hosts.join(flags)
+    if flags.dry_run:
+        for line in dry_run(config, flags.stage):
+            print(line, flush=True)
+    else:
+        train(config, flags.workdir, flags.stage, flags.weights, time_limit=flags.time_limit, profile=flags.profile)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mlpcm_jax.schema import Count, Natural, NonNegative, Rate
+from mlpcm_jax.schema import Count, Natural, NonNegative, Rate, require
 
 
 @dataclass(frozen=True)
@@ -24,3 +24,6 @@ class DataConfig:
     mirror: Literal["none", "x", "y", "z"]
     stretch: Rate
     rotate: Literal["none", "x", "y", "z"]
+
+    def __post_init__(self) -> None:
+        require("://" not in self.prepared_path, "prepared_path must be a local folder")

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from filelock import FileLock
 
 from mlpcm_jax.data.layouts import SPLIT_NAMES, File
 from mlpcm_jax.data.reading import Reading, Shape, read_files, report_skipped
@@ -108,6 +109,14 @@ class PointClouds(tfds.core.dataset_builder.ShardBasedBuilder):
 
 def prepare(name: str, files: Sequence[File], how: Reading, data_dir: Path) -> Any:
     """The builder of `files`, prepared now unless it has been."""
+    data_dir.mkdir(parents=True, exist_ok=True)
+    with FileLock(data_dir / ".lock"):  # Of several processes on one disk, one prepares and the others then find it.
+        builder = _prepare(name, files, how, data_dir)
+    report_skipped(builder.info.metadata["skipped"])
+    return builder
+
+
+def _prepare(name: str, files: Sequence[File], how: Reading, data_dir: Path) -> Any:
     with _quiet():
         builder = PointClouds(name, files, how, data_dir)
         ready = builder.is_prepared()
@@ -116,7 +125,6 @@ def prepare(name: str, files: Sequence[File], how: Reading, data_dir: Path) -> A
         with progress_bar() as bar, _quiet():
             builder.advance = functools.partial(bar.advance, bar.add_task("reading", total=len(files)))
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-    report_skipped(builder.info.metadata["skipped"])
     return builder
 
 

@@ -1,5 +1,6 @@
 """Gives the training and validation shapes that a `DataConfig` names, from wherever they are."""
 
+import dataclasses
 import importlib.util
 import os
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from mlpcm_jax.data import layouts, procedural
 from mlpcm_jax.data.config import DataConfig
 from mlpcm_jax.data.reading import Reading, Shape, are_arrays, read_files, report_skipped
 from mlpcm_jax.data.synsets import class_name
+from mlpcm_jax.io.storage import local_copy
 from mlpcm_jax.machine import cache_folder
 from mlpcm_jax.schema import require
 
@@ -64,7 +66,7 @@ def prepare(config: DataConfig) -> Any:
     """The TFDS builder of the folder that `config` names, prepared now unless it has been."""
     from mlpcm_jax.data import prepared  # TFDS is slow to import.
 
-    root = Path(config.path).expanduser()
+    root = local_copy(config.path)
     data_dir = Path(config.prepared_path).expanduser() if config.prepared_path else cache_folder("datasets")
     return prepared.prepare(root.resolve().name, layouts.scan(root, _classes(config.classes)), _how(config), data_dir)
 
@@ -87,8 +89,11 @@ def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
     require(config.path, 'set --config.data.path to a folder of shapes, or to "builtin"')
     if config.path == "builtin":
         return _builtin(_classes(config.classes), config.builtin_shapes, max(2048, 4 * points)), 0
-    root = Path(config.path).expanduser()
-    if config.path.startswith("tfds:") or (root / "dataset_info.json").exists():
+    if config.path.startswith("tfds:"):
+        return _from_tfds(config, already_prepared=True)
+    root = local_copy(config.path)
+    config = dataclasses.replace(config, path=str(root))
+    if (root / "dataset_info.json").exists():
         return _from_tfds(config, already_prepared=True)
 
     files = layouts.scan(root, _classes(config.classes))
@@ -126,7 +131,7 @@ def read_set(
     path: str | os.PathLike[str], split: Literal["train", "validation"], classes: str = ""
 ) -> list[np.ndarray]:
     """The clouds of a file or folder. Of a folder with splits, those for training, or else for validation or test."""
-    files = layouts.scan(Path(path).expanduser(), _classes(classes))
+    files = layouts.scan(local_copy(path), _classes(classes))
     for name in ("train",) if split == "train" else ("validation", "test", "train"):
         if chosen := [file for file in files if file.split == name]:
             return [shape.points for shape in read_files(chosen, Reading(), [])]

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlpcm_jax.io import arrays, meshes, pcd, ply, tables
-from mlpcm_jax.io.atomic import write_bytes
 from mlpcm_jax.io.contents import Contents, Options, check_bytes
+from mlpcm_jax.io.storage import location, write_bytes
 from mlpcm_jax.schema import require
 
 READERS: dict[str, Callable[[Path, Options], Contents]] = {
@@ -117,7 +117,7 @@ WRITERS: dict[str, Callable[[np.ndarray], bytes]] = {
 
 def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
     """Writes (N, 3) as binary PLY, binary PCD, NPY or XYZ text, by the extension. Doubles stay doubles."""
-    path, cloud = Path(path), np.asarray(points)
+    path, cloud = location(path), np.asarray(points)
     require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
     require(path.suffix.lower() in WRITERS, f"cannot write {path}: the writable formats are {', '.join(WRITERS)}")
     write_bytes(path, WRITERS[path.suffix.lower()](cloud.astype("<f4" if np.can_cast(cloud.dtype, "f4") else "<f8")))

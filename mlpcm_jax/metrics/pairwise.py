@@ -9,15 +9,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
-from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax import devices
+from mlpcm_jax.io.storage import write_bytes
 from mlpcm_jax.machine import cores
 from mlpcm_jax.ops import shapes
 from mlpcm_jax.ops.transport import emd, scoring_chamfer
@@ -32,11 +32,10 @@ _SECONDS_WORTH_ANNOUNCING = 10
 _remembered: OrderedDict[str, np.ndarray] = OrderedDict()
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance, everywhere: NamedSharding) -> Array:
+@functools.partial(jax.jit, static_argnums=3)
+def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance) -> Array:
     a, b = rows[pairs[:, 0]], columns[pairs[:, 1]]
-    values = scoring_chamfer(a, b) if distance == "cd" else emd(a, b, distance)
-    return jax.lax.with_sharding_constraint(values, everywhere)
+    return scoring_chamfer(a, b) if distance == "cd" else emd(a, b, distance)
 
 
 class Matrix:
@@ -88,15 +87,8 @@ class Matrix:
 
     @functools.cached_property
     def _run(self) -> Callable[[np.ndarray], Array]:
-        mesh = jax.make_mesh((jax.device_count(),), ("pairs",), (AxisType.Auto,))
-        everywhere, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("pairs"))
-
-        def place(array: np.ndarray, sharding: NamedSharding) -> Array:
-            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-
-        rows, columns = (place(clouds, everywhere) for clouds in self._sets)
-        size = (self._tile_size, 2)
-        return lambda pairs: _tile(rows, columns, place(np.resize(pairs, size), split), self.distance, everywhere)
+        rows, columns = devices.replicate(self._sets)
+        return lambda pairs: _tile(rows, columns, devices.split(np.resize(pairs, (self._tile_size, 2))), self.distance)
 
     def seconds_a_pair(self) -> float:
         pairs = np.argwhere(self._wanted)[: self._tile_size].astype(np.int32)
@@ -110,10 +102,10 @@ class Matrix:
             values, pairs = np.zeros(self._wanted.shape), np.argwhere(self._wanted).astype(np.int32)
             tiles = [pairs[first : first + self._tile_size] for first in range(0, len(pairs), self._tile_size)]
             started = map(self._run, tiles)
-            ahead = next(started, None)
+            ahead: Any = next(started, None)
             for tile in tiles:  # The next tile is queued before this one is waited for.
                 result, ahead = ahead, next(started, None)
-                values[tile[:, 0], tile[:, 1]] = np.asarray(result)[: len(tile)]
+                values[tile[:, 0], tile[:, 1]] = devices.fetch(result)[: len(tile)]
                 advance(len(tile))
             self.values = values + values.T if self._mirrored else values
         if self._name:
@@ -138,7 +130,7 @@ def compute(matrices: Sequence[Matrix], progress: bool) -> list[np.ndarray]:
     pending = {
         matrix.distance: sum(m.pending for m in matrices if m.distance == matrix.distance) for matrix in matrices
     }
-    long = seconds > _SECONDS_WORTH_ANNOUNCING and jax.process_index() == 0
+    long = seconds > _SECONDS_WORTH_ANNOUNCING and devices.is_main()
     if long:
         parts = [
             f"{pending[name]:,} pairs under {name}: {timedelta(seconds=round(pending[name] * rate))}"

@@ -112,6 +112,7 @@ class ModelConfig:
     sampling: SamplingConfig
     precision: Literal["auto", "float32", "bfloat16"]
     implementation: Implementation
+    remat: bool = False
 
     def __post_init__(self) -> None:
         fewest = max(self.vae.fewest_points, self.denoiser.fewest_points)

@@ -67,9 +67,12 @@ class UNet(nn.Module):
         if shape is not None:
             shape = nn.silu(Linear(config.condition_width)(nn.silu(shape)))
 
+        block, numbers = nn.remat(PointVoxelBlock) if self.model.remat else PointVoxelBlock, itertools.count()
+
         def blocks(features: Array, level: int, count: int) -> Array:
             for _ in range(count):
-                features = PointVoxelBlock(config, config.grids[level], implementation)(features, places[level])
+                name = f"PointVoxelBlock_{next(numbers)}"  # The same with and without `remat`.
+                features = block(config, config.grids[level], implementation, name=name)(features, places[level])
             return features
 
         stages = itertools.count()

@@ -13,12 +13,19 @@ from mlpcm_jax.schema import Count, Natural, NonNegative, Positive, Rate, Share
 class StageConfig:
     steps: Count
     batch: Count
+    accumulate: Count
     optimizer: Literal["adam", "muon"]
     learning_rate: Positive
     warmup: Natural
     decay_share: Share
     clip: NonNegative
     ema: Rate
+
+    def __post_init__(self) -> None:
+        schema.require(
+            self.batch % self.accumulate == 0,
+            f"accumulate must divide the batch of {self.batch}, and {self.accumulate} does not",
+        )
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,25 @@
 """Takes a config through its stages, in a workdir."""
 
 import functools
-import os
-from pathlib import Path
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
-from mlpcm_jax import model_file
+from mlpcm_jax import devices, model_file
 from mlpcm_jax.data import sources
 from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.generation import Weights
+from mlpcm_jax.io.storage import AnyPath, location
 from mlpcm_jax.model import Model, weights_path
 from mlpcm_jax.schema import require
 from mlpcm_jax.terminal import console
+from mlpcm_jax.training import estimate, lock, stopping
 from mlpcm_jax.training.config import Config, check
 from mlpcm_jax.training.loop import run_stage
 from mlpcm_jax.training.stages import Stage, stages
@@ -24,9 +27,9 @@ from mlpcm_jax.training.validation import Report, choose
 from mlpcm_jax.training.workdir import StageFolder, describe_run, differences, model_settings, weights_digest
 
 
-def _earlier_weights(path: Path, earlier: list[Stage], config: Config) -> tuple[Normalization, Weights]:
+def _earlier_weights(path: epath.Path, earlier: list[Stage], config: Config) -> tuple[Normalization, Weights]:
     """The networks of the `earlier` stages from a model file, which must have been built as `config` says."""
-    if not path.is_file():
+    if not path.exists():
         raise FileNotFoundError(f"{path} does not exist: train the {earlier[-1].name} stage first, or name its weights")
     stored = model_file.read(path)
     names = set()
@@ -46,67 +49,98 @@ def _validate(
     return stage.validate(Model(stage.config.model, normalization, frozen | trained), unseen)
 
 
-def _describe(config: Config, dataset: sources.Dataset, summary: Summary, normalization: Normalization) -> None:
-    console.print(
+def _describe(config: Config, dataset: sources.Dataset, summary: Summary, normalization: Normalization) -> str:
+    short = np.sum(summary.sizes < config.model.points)
+    return (
         f"{len(dataset.train):,} training shapes ({'in memory' if isinstance(dataset.train, list) else 'streamed'}, "
         f"{normalization.kind} normalization) and {len(dataset.validation):,} for validation "
         f"({dataset.validation_source}), on {jax.device_count()} × {jax.devices()[0].device_kind}"
-    )
-    if short := np.sum(summary.sizes < config.model.points):
-        console.print(f"{short} shapes have fewer than {config.model.points} points, so theirs are repeated")
+    ) + (f"\n{short} shapes have fewer than {config.model.points} points, so theirs are repeated" if short else "")
 
 
-def train(
-    config: Any,
-    workdir: str | os.PathLike[str],
-    stage: str | None = None,
-    weights: str | os.PathLike[str] | None = None,
-) -> Model:
-    """Runs every stage of `config`, or the one named, resuming whatever `workdir` holds.
-
-    A lone stage reads the earlier stages from the model file `weights`, by default the one in `workdir`.
-    """
-    config, workdir = check(config), Path(workdir).expanduser()
+def _plan(config: Config, stage: str | None) -> tuple[list[Stage], list[Stage]]:
+    """The stages to read from a weights file, and those to train."""
     every = stages(config)
     names = [each.name for each in every]
     require(stage in (None, *names), f"the stages of this config are {', '.join(names)}, not {stage!r}")
     earlier = every[: names.index(stage)] if stage else []
     chosen = [every[len(earlier)]] if stage else every
-    require(weights is None or bool(earlier), "weights are read by a lone later stage: name it, as in --stage=prior")
     for each in chosen:
+        batch, parts = each.settings.batch, each.settings.accumulate
         require(
-            each.settings.batch % jax.device_count() == 0,
-            f"config.{each.name}.batch is {each.settings.batch}, which {jax.device_count()} devices cannot share",
+            batch // parts % jax.device_count() == 0,
+            f"config.{each.name}.batch is {batch}, which {jax.device_count()} devices cannot share evenly"
+            + (f" in each of {parts} parts" if parts > 1 else ""),
         )
+    return earlier, chosen
 
+
+def train(
+    config: Any,
+    workdir: AnyPath,
+    stage: str | None = None,
+    weights: AnyPath | None = None,
+    *,
+    time_limit: float | None = None,
+    profile: bool = False,
+) -> Model:
+    """Runs every stage of `config`, or the one named, resuming whatever `workdir` holds.
+
+    A lone stage reads the earlier stages from the model file `weights`, by default the one in `workdir`. On SIGTERM,
+    Ctrl-C or after `time_limit` minutes, it saves and raises `Stopped`. `profile` traces a few steps of each stage.
+    """
+    started, config, workdir = time.monotonic(), check(config), location(workdir)
+    require(time_limit is None or time_limit > 0, f"the time limit must be above 0 minutes, not {time_limit}")
+    earlier, chosen = _plan(config, stage)
+    require(weights is None or earlier, "weights are read by a lone later stage: name it, as in --stage=prior")
     dataset = sources.load(config.data, config.model.points, config.seed)
     summary = Summary.of(dataset.train)
     if earlier:
-        source = Path(weights).expanduser() if weights else weights_path(workdir, earlier[-1].name)
+        source = location(weights) if weights else weights_path(workdir, earlier[-1].name)
         normalization, frozen = _earlier_weights(source, earlier, config)
     else:
         normalization, frozen = summary.normalization(config.data.normalization), {}
-    folders = [StageFolder(workdir, each, summary.digest) for each in chosen]
-    for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.
-        folder.check(earlier_will_train=not all(before.is_finished() for before in folders[:i]))
-    _describe(config, dataset, summary, normalization)
-    describe_run(workdir, config, {"source": dataset.validation_source, "shapes": [s.name for s in dataset.validation]})
-    batches = Batches(dataset.train, normalization, config.data, config.seed)
+    held_out = {"source": dataset.validation_source, "shapes": [shape.name for shape in dataset.validation]}
     unseen = choose(dataset.validation or dataset.train, config.report.validation_shapes, config.model.sampling.points)
+    batches = Batches(dataset.train, normalization, config.data, config.seed)
+    console.print(_describe(config, dataset, summary, normalization))
     del dataset
 
-    for folder in folders:
-        current, earlier_digest = folder.stage, weights_digest(frozen)
-        folder.check(earlier_digest=earlier_digest)
-        if folder.is_finished():
-            console.print(f"{current.name}: already trained")
-            frozen = model_file.read(folder.weights).weights
-        else:
-            folder.record(earlier_digest, folder.finished_steps())
-            validate = functools.partial(_validate, current, normalization, frozen, unseen)
-            frozen = frozen | run_stage(current, frozen, batches, folder.path, validate)
-        # Written again even if trained, so that the file follows any change to `config.model.sampling`.
-        model_file.write(folder.weights, model_file.Contents(config.model, normalization, frozen))
-        folder.record(earlier_digest, current.settings.steps)
-        console.print(f"{current.name}: wrote {folder.weights}")
+    deadline = None if time_limit is None else started + 60 * time_limit
+    with lock.holding(workdir), stopping.watching(deadline) as stop_reason:
+        folders = [StageFolder(workdir, each, summary.digest) for each in chosen]
+        for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.
+            folder.check(earlier_will_train=not all(before.is_finished() for before in folders[:i]))
+        devices.on_main(lambda: describe_run(workdir, config, held_out))
+
+        for folder in folders:
+            current, earlier_digest = folder.stage, weights_digest(frozen)
+            folder.check(earlier_digest=earlier_digest)
+            if folder.is_finished():
+                console.print(f"{current.name}: already trained")
+                frozen = model_file.read(folder.weights).weights
+            else:
+                folder.record(earlier_digest, folder.finished_steps())
+                validate = functools.partial(_validate, current, normalization, frozen, unseen)
+                frozen = frozen | run_stage(current, frozen, batches, folder.path, validate, stop_reason, profile)
+            # Written again even if trained, so that the file follows any change to `config.model.sampling`.
+            contents = model_file.Contents(config.model, normalization, frozen)
+            devices.on_main(functools.partial(model_file.write, folder.weights, contents))
+            folder.record(earlier_digest, current.settings.steps)
+            console.print(f"{current.name}: wrote {folder.weights}")
     return Model(config.model, normalization, frozen)
+
+
+def dry_run(config: Any, stage: str | None = None) -> Iterator[str]:
+    """Lines on the data that `train` would find, and on each stage's size and cost. Nothing is trained."""
+    config = check(config)
+    earlier, chosen = _plan(config, stage)
+    dataset = sources.load(config.data, config.model.points, config.seed)
+    summary = Summary.of(dataset.train)
+    yield _describe(config, dataset, summary, summary.normalization(config.data.normalization))
+    frozen: Weights = {}
+    for each in earlier + chosen:
+        arguments = estimate.step_arguments(each, frozen, devices.everywhere().mesh)
+        if each in chosen:
+            yield estimate.describe(each, *arguments)
+        frozen = frozen | arguments[0].params

@@ -51,7 +51,7 @@ def _direction(settings: StageConfig) -> optax.GradientTransformation:
         direction = muon(
             1.0, beta=0.9, adam_b2=0.99, muon_weight_dimension_numbers=_hidden_matrices, consistent_rms=0.3
         )
-    return optax.chain(optax.clip_by_global_norm(settings.clip), direction) if settings.clip else direction
+    return optax.chain(optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity(), direction)
 
 
 def _key(stage: Stage, purpose: int) -> Array:
@@ -66,14 +66,32 @@ def initial_state(stage: Stage, frozen: Weights, points: Array) -> State:
     return State(zero, params, _direction(stage.settings).init(params), params, target, zero, zero)
 
 
+def _loss_and_gradient(stage: Stage, state: State, frozen: Weights, points: Array, key: Array) -> Any:
+    """((loss, metrics), gradient), averaged over `accumulate` parts of the batch."""
+    parts = stage.settings.accumulate
+
+    def of(points: Array, key: Array) -> Any:
+        return jax.value_and_grad(
+            lambda params: stage.loss(frozen | params, state.target, points, key, state.step), has_aux=True
+        )(state.params)
+
+    if parts == 1:
+        return of(points, key)
+
+    def add(total: Any, part: tuple[Array, Array]) -> tuple[Any, None]:
+        return optax.tree.add_scale(total, 1 / parts, of(*part)), None
+
+    # A part is every `parts`-th shape, so each device keeps its own shapes.
+    points, keys = points.reshape(-1, parts, *points.shape[1:]).swapaxes(0, 1), jax.random.split(key, parts)
+    return jax.lax.scan(add, optax.tree.zeros_like(jax.eval_shape(of, points[0], key)), (points, keys))[0]
+
+
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def train_step(stage: Stage, state: State, frozen: Weights, points: Array) -> tuple[State, Metrics]:
     """One update on a batch (B, N, 3). Its randomness depends on the seed and the step alone, so resuming is exact."""
     chex.assert_shape(points, (stage.settings.batch, stage.config.model.points, 3))
     settings, key = stage.settings, jax.random.fold_in(_key(stage, 1), state.step)
-    (loss, metrics), gradient = jax.value_and_grad(
-        lambda params: stage.loss(frozen | params, state.target, points, key, state.step), has_aux=True
-    )(state.params)
+    (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, points, key)
     norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
     direction, optimizer = _direction(settings).update(gradient, state.optimizer, state.params)
     params = optax.tree.add_scale(state.params, rate, direction)

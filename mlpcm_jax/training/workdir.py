@@ -3,15 +3,15 @@
 import dataclasses
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 from flax.traverse_util import flatten_dict
 
-from mlpcm_jax import schema
+from mlpcm_jax import devices, schema
 from mlpcm_jax.generation import Weights
-from mlpcm_jax.io.atomic import write_bytes
+from mlpcm_jax.io.storage import write_bytes
 from mlpcm_jax.model import weights_path
 from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.training.config import Config
@@ -41,7 +41,7 @@ def weights_digest(weights: Weights) -> str:
     return digest.hexdigest()
 
 
-def describe_run(workdir: Path, config: Config, validation: dict[str, Any]) -> None:
+def describe_run(workdir: epath.Path, config: Config, validation: dict[str, Any]) -> None:
     """Writes the resolved config and which shapes validate it, unless files of those names are someone else's."""
     files = {workdir / "config.json": dataclasses.asdict(config), workdir / "validation.json": validation}
     for path, content in files.items():
@@ -54,7 +54,7 @@ def describe_run(workdir: Path, config: Config, validation: dict[str, Any]) -> N
 class StageFolder:
     """`<workdir>/<stage>/` and the stage's weights file beside it."""
 
-    def __init__(self, workdir: Path, stage: Stage, data_digest: str) -> None:
+    def __init__(self, workdir: epath.Path, stage: Stage, data_digest: str) -> None:
         self.stage, self.path, self.weights = stage, workdir / stage.name, weights_path(workdir, stage.name)
         self._record_path, self._data_digest = self.path / "run.json", data_digest
         self._settings = model_settings(stage, stage.config.model) | {
@@ -79,7 +79,13 @@ class StageFolder:
         record = json.loads(self._record_path.read_bytes())
         if record["format"] > FORMAT_VERSION:
             self._refuse("a later release wrote it")
-        if changes := differences(record["settings"], self._settings):
+        # A stage that diverged or ran out of memory can go on with these changed.
+        adjustable = (
+            ()
+            if self.is_finished()
+            else [f"{self.stage.name}.{name}" for name in ("learning_rate", "clip", "accumulate")]
+        )
+        if changes := differences(record["settings"], {k: v for k, v in self._settings.items() if k not in adjustable}):
             self._refuse(changes)
         if record["data"] != self._data_digest:
             self._refuse("the training shapes have changed")
@@ -106,4 +112,4 @@ class StageFolder:
             "earlier_stages": earlier_digest,
             "finished_steps": finished_steps,
         }
-        write_bytes(self._record_path, json.dumps(record, indent=1).encode())
+        devices.on_main(lambda: write_bytes(self._record_path, json.dumps(record, indent=1).encode()))

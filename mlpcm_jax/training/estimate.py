@@ -1,0 +1,42 @@
+"""What a stage will cost, from compiling its step without running it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mlpcm_jax.generation import Weights
+from mlpcm_jax.training.stages import Stage
+from mlpcm_jax.training.step import State, initial_state, train_step
+
+
+def step_arguments(
+    stage: Stage, frozen: Weights, mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
+) -> tuple[State, Weights, jax.ShapeDtypeStruct]:
+    """Shapes and shardings of the arguments of `train_step`, given those of the earlier stages' networks."""
+    everywhere, by_rows = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in ((), mesh.axis_names))
+    points = jax.ShapeDtypeStruct((stage.settings.batch, stage.config.model.points, 3), jnp.float32, sharding=by_rows)
+
+    def replicated(tree: Weights | State) -> Any:
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), tree)
+
+    return replicated(initial_state.eval_shape(stage, replicated(frozen), points)), replicated(frozen), points
+
+
+def describe(stage: Stage, state: State, frozen: Weights, points: jax.ShapeDtypeStruct) -> str:
+    compiled = train_step.lower(stage, state, frozen, points).compile()
+    memory: Any = compiled.memory_analysis()
+    size = (
+        memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        + memory.temp_size_in_bytes
+        - memory.alias_size_in_bytes
+    )
+    cost: Any = compiled.cost_analysis()
+    # XLA counts the body of a loop once, and nothing inside a kernel.
+    flops = cost["flops"] * stage.settings.accumulate
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
+    return (
+        f"{stage.name}: {parameters:,} parameters, {stage.settings.steps:,} steps of {stage.settings.batch} shapes; "
+        f"a device needs {size / 2**30:.3g} GiB, and at least {flops / 1e9:,.2f} GFLOP a step"
+    )
