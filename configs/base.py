@@ -107,7 +107,7 @@ def get_config() -> ConfigDict:
             learning_rate=2e-4,
             warmup=720,
             time_power=1.0,  # Times are 1000·uᵖ for uniform u, so above 1 favours fine detail.
-            upper_draws=4,  # Noise levels a shape for the upper priors.
+            upper_draws=4,  # Times that each shape is noised for the upper priors.
         ),
         "distill": _stage(
             steps=100_000,

@@ -1,5 +1,6 @@
 """The sampling API: a trained model that takes and returns NumPy arrays in the data's own units."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -115,7 +116,15 @@ class Model:
         clouds = np.asarray(points)
         self._check("points", clouds, 3)
         frame = self.normalization.frame(clouds)
-        latent_points, upper = self._map(generation.encode, frame.apply(clouds))
+        normalized = frame.apply(clouds)
+        size = np.sqrt(np.mean(normalized**2, (-2, -1), np.float64))
+        if self.normalization.kind == "global" and ((size < 1 / 4) | (size > 4)).any():
+            warnings.warn(
+                f"these points are not in the model's units: its shapes spread {self.normalization.scale:.3g} "
+                f"around {np.round(self.normalization.centre, 3).tolist()}",
+                stacklevel=2,
+            )
+        latent_points, upper = self._map(generation.encode, normalized)
         return Latents(latent_points, upper, frame)
 
     def decode(self, latents: Latents) -> np.ndarray:

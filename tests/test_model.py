@@ -76,6 +76,11 @@ def test_decode_undoes_encode(chair, shape):
     np.testing.assert_allclose(chair.decode(latents), points, atol=0.01)
 
 
+def test_other_units_are_pointed_out(chair):
+    with pytest.warns(UserWarning, match="not in the model's units"):
+        chair.encode(1000 * procedural.shape("chair", np.random.default_rng(0), 777))
+
+
 def test_map_coordinates_keep_their_detail(chair):
     centre = (500_000.0, 5_200_000.0, 30.0)
     model = mj.Model(chair.config, Normalization("per_shape", centre, 1.0), chair.weights)

@@ -1,7 +1,6 @@
 """Real processes, and what a pod does to them."""
 
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -93,7 +92,7 @@ def test_a_second_run_a_full_disk_and_ctrl_c_harm_nothing(start, tmp_path):
     assert "stopped by SIGINT" in finish(first, 130)[0]
     saved = soak.saved_steps(tmp_path / "vae")
 
-    cramped = start(command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
-    assert "cannot save a checkpoint" in finish(cramped, 1)[0].splitlines()[-1]
+    cramped = start(["bash", "-c", 'ulimit -f 20 && exec "$@"', "bash", *command])  # No file may pass 20 KiB.
+    assert "cannot save a checkpoint" in finish(cramped, 1)[0]
     assert soak.saved_steps(tmp_path / "vae") == saved
     assert f"resuming after step {max(map(int, saved))}" in finish(start(command))[0]

@@ -126,7 +126,7 @@ def test_a_diverged_stage_stops_and_writes_no_model(tmp_path):
     with pytest.raises(FloatingPointError, match=r"vae stage stopped .* config\.vae\.learning_rate"):
         mj.train(tiny_config(vae__learning_rate=1e6, vae__steps=80), tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
-    assert np.isfinite(mj.train(tiny_config(), tmp_path, "vae").encode(np.eye(3)).points).all()  # A lower rate.
+    assert np.isfinite(mj.train(tiny_config(), tmp_path, "vae").encode(np.eye(3) / 3).points).all()  # A lower rate.
 
 
 def test_someone_else_s_files_are_not_overwritten(tmp_path):

@@ -1,6 +1,7 @@
 """`mlpcm train`."""
 
 import argparse
+import logging
 from collections.abc import Sequence
 
 from mlpcm_jax.cli import hosts
@@ -23,6 +24,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         parser.error("--workdir is required")
     config = check(config)
     hosts.join(flags)
+    for name in ("absl", "asyncio"):  # Orbax logs a traceback in each thread for an error that it then raises to us.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     if flags.dry_run:
         for line in dry_run(config, flags.stage):
             print(line, flush=True)

@@ -117,7 +117,7 @@ WRITERS: dict[str, Callable[[np.ndarray], bytes]] = {
 
 def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
     """Writes (N, 3) as binary PLY, binary PCD, NPY or XYZ text, by the extension. Doubles stay doubles."""
-    path, cloud = location(path), np.asarray(points)
+    suffix, cloud = Path(path).suffix.lower(), np.asarray(points)
     require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
-    require(path.suffix.lower() in WRITERS, f"cannot write {path}: the writable formats are {', '.join(WRITERS)}")
-    write_bytes(path, WRITERS[path.suffix.lower()](cloud.astype("<f4" if np.can_cast(cloud.dtype, "f4") else "<f8")))
+    require(suffix in WRITERS, f"cannot write {path}: the writable formats are {', '.join(WRITERS)}")
+    write_bytes(location(path), WRITERS[suffix](cloud.astype("<f4" if np.can_cast(cloud.dtype, "f4") else "<f8")))

@@ -9,6 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 
+def _origin(clouds: np.ndarray) -> np.ndarray:
+    """(..., N, 3) -> (..., 1, 3): the first point of each cloud that lies far out for its size, and 0 for others."""
+    first = clouds[..., :1, :].astype(np.float64)
+    size = np.ptp(clouds[..., :: max(1, clouds.shape[-2] // 64), :], -2, keepdims=True).max(-1, keepdims=True)
+    return np.where(np.abs(first).max(-1, keepdims=True) > 16 * size, first, 0)
+
+
 def clouds(**named: ArrayLike) -> list[Array]:
     """Checks (..., N, 3) arrays and returns them as float32.
 
@@ -23,13 +30,10 @@ def clouds(**named: ArrayLike) -> list[Array]:
             raise ValueError(f"{name} has no points: its shape is {array.shape}")
     if len(arrays) > 1:
         batch_shape({name: array.shape[:-2] for name, array in zip(named, arrays, strict=True)})
-    doubles = [array for array in arrays if isinstance(array, np.ndarray) and array.dtype == np.float64]
-    if len(doubles) == len(arrays):
-        # Whole multiples of 1024 leave ordinary clouds exactly as they are. One origin serves a broadcast cloud.
-        first = min((array[..., :1, :] for array in doubles), key=np.size)
-        origin = np.nan_to_num(first / 1024, posinf=0, neginf=0).round() * 1024
-        if origin.any():
-            arrays = [array - origin for array in doubles]
+    on_host = [array for array in arrays if isinstance(array, np.ndarray)]
+    if len(on_host) == len(arrays) and any(array.dtype == np.float64 for array in on_host):
+        origin = _origin(min(on_host, key=lambda array: array[..., 0, 0].size))  # One serves a broadcast cloud.
+        arrays = [array - origin for array in on_host] if origin.any() else arrays
     return [jnp.asarray(array, jnp.float32) for array in arrays]
 
 

@@ -127,7 +127,7 @@ class PriorStage(Stage):
                 teacher, encoding.points, point_key, settings.time_power, on_noise=model.prediction != "v"
             )
         if model.upper_prior.kind == "learned":
-            # These networks are cheap beside the encoder, so each shape meets several noise levels.
+            # These networks are cheap beside the encoder, so each shape is noised several times.
             repeated = jax.tree.map(
                 lambda rows: jnp.repeat(rows, settings.upper_draws, 0), (encoding.upper.values, encoding.slots)
             )

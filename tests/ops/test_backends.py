@@ -164,6 +164,11 @@ def test_far_from_the_origin(backend, random, offset, dtype):
     check_voxelize(backend, a, random.normal(size=(2, 100, 2)), 4)
 
 
+def test_doubles_keep_detail_at_any_scale(random):
+    degrees = lattice(random, 2, 1, 100).astype(float) * 1e-6 + np.array([48.1, 11.5, 0])
+    check_knn("auto", *degrees, 4)
+
+
 @fast_backends
 def test_coincident_points_have_finite_gradients(backend):
     def everything(cloud, features):
