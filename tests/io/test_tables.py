@@ -36,6 +36,9 @@ VARIATIONS = {
     "index": table(row="{i}|{x}|{y}|{z}"),
     "point ids": table(row="{id}|{x}|{y}|{z}"),
     "total": table(before="id,x,y,z\n", row="{i}|{x}|{y}|{z}", after="\nTotal,9,9,9"),
+    "title with numbers": table(" ", before="Scan 2024 01 05 hall 3\n"),
+    "comment that lists the columns": table(" ", before="# columns: x y z\n#\n", row="{x}|{y}|{z}|0.5"),
+    "labels and some codes": table(row="P{i}|{x}|{y}|{z}|TREE").replace("TREE", "", 1),
     "labels": table(row="P{i}|{x}|{y}|{z}"),
     "pandas": table(before=",x,y,z\n", row="{i}|{x}|{y}|{z}"),
     "pandas of an array": table(before=",0,1,2\n", row="{i}|{x}|{y}|{z}"),
@@ -77,6 +80,11 @@ def test_ambiguous_or_damaged_text_is_refused(text, message, tmp_path):
     (tmp_path / "bad.txt").write_text(text)
     with pytest.raises(ValueError, match=f"bad.txt.*{message}"):
         read_points(tmp_path / "bad.txt")
+
+
+def test_a_first_point_that_looks_like_labels_is_kept(tmp_path):
+    (tmp_path / "a.csv").write_text("0,1,2\n3.5,4,5\n6,7,8\n")
+    assert read_points(tmp_path / "a.csv").tolist() == [[0, 1, 2], [3.5, 4, 5], [6, 7, 8]]
 
 
 def test_missing_values_are_dropped_and_counted(tmp_path):
