@@ -1,6 +1,5 @@
-"""Times preparation and batches on random PLY files: `uv run benchmarks/data.py 5000 50000`."""
+"""Times preparation and batches on random PLY files: `uv run benchmarks/data.py 5000`."""
 
-import multiprocessing
 import resource
 import sys
 import tempfile
@@ -41,7 +40,4 @@ def measure(count: int) -> None:
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:  # A process each, so that the peaks are apart.
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=(int(argument),))
-        process.start()
-        process.join()
+    measure(int(sys.argv[1]))

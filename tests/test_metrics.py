@@ -35,7 +35,7 @@ def check_scores(found, peers, size):
             "mmd": f"lgan_mmd-{label}",
         }.items():
             assert found[f"{ours}_{label.lower()}"] == pytest.approx(peers[f"score_{theirs}_{size}"], rel=1e-3)
-    assert found["jsd"] == pytest.approx(peers[f"score_jsd_{size}"], rel=1e-3)
+    assert found["jsd"] == pytest.approx(peers[f"score_jsd_{size}"], rel=1e-6)
 
 
 @pytest.mark.parametrize("size", [256, pytest.param(2048, marks=pytest.mark.slow)])

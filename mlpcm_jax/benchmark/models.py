@@ -27,7 +27,7 @@ def untrained(preset: str) -> Model:
     for stage in stages(config):
         shapes |= jax.eval_shape(stage.init, shapes, jnp.zeros((1, config.model.points, 3)), jax.random.key(0))
     weights = jax.tree.map(lambda leaf: 0.02 * random.standard_normal(leaf.shape, np.float32), shapes)
-    return Model(config.model, Normalization("global", (0, 0, 0), 1), weights)
+    return Model(config.model, Normalization("global", (0, 0, 0), 0.2), weights)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -33,7 +33,8 @@ def set_scores(within_reference: np.ndarray, across: np.ndarray, within_generate
 @functools.cache
 def _lattice() -> KDTree:
     nodes = np.indices((_LATTICE,) * 3).reshape(3, -1).T / (_LATTICE - 1) - 0.5
-    return KDTree(nodes[np.linalg.norm(nodes, axis=1) <= 0.5])
+    # In float32, as the peers have them: that decides where a coordinate of exactly 0, between two nodes, goes.
+    return KDTree(nodes[np.linalg.norm(nodes, axis=1) <= 0.5].astype(np.float32))
 
 
 def occupancy(clouds: np.ndarray) -> np.ndarray:

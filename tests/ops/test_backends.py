@@ -150,7 +150,6 @@ def test_large_and_awkward_sizes(backend, random, size):
     check_knn(backend, few, clouds, 8)
     check_knn(backend, clouds, few, 3)
     check_chamfer(backend, clouds, few)
-    check_chamfer(backend, clouds[:1, :6000], clouds[1:, :6000])
     check_voxelize(backend, clouds, random.normal(size=(2, size, 3)), 4)
 
 
@@ -162,6 +161,13 @@ def test_far_from_the_origin(backend, random, offset, dtype):
     check_knn(backend, a, b, 4)
     check_chamfer(backend, a, b)
     check_voxelize(backend, a, random.normal(size=(2, 100, 2)), 4)
+
+
+@pytest.mark.parametrize("squared", [True, False])
+def test_auto_agrees_with_xla_on_two_large_clouds(random, squared):
+    a, b = lattice(random, 2, 33_000)
+    found, wanted = (ops.chamfer(a, b, squared=squared, implementation=name) for name in ("auto", "xla"))
+    np.testing.assert_allclose(found, wanted, rtol=1e-5)
 
 
 def test_doubles_keep_detail_at_any_scale(random):
