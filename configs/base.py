@@ -29,7 +29,8 @@ def _unet() -> dict:
     }
 
 
-def _stage(**differences: object) -> dict:
+def stage(**differences: object) -> dict:
+    """What every stage has, beside its `steps` and `learning_rate`."""
     return {
         "batch": 128,  # Shapes a step, over all devices.
         "accumulate": 1,  # Parts that the batch is cut into, run one after another, to save memory.
@@ -50,6 +51,7 @@ def get_config() -> ConfigDict:
             "classes": "",  # Folder names or ShapeNet synsets, joined by commas; "" takes all.
             "builtin_shapes": 1024,  # How many procedural shapes to train on.
             "validation_share": 0.1,  # Held out, up to 1,000 shapes, where the data has no split of its own.
+            "hold_out": "shapes",  # Or whole "drives": files whose paths differ only in a last number.
             "mesh_points": 15_000,  # Sampled from each mesh, by area.
             "key": "",  # The array of an NPZ or HDF5 file, or the TFDS feature; "" looks for a usual name.
             "bin_columns": 0,  # Floats a point in .bin files; 0 goes by each file's name and values.
@@ -87,6 +89,7 @@ def get_config() -> ConfigDict:
             "sampling": {
                 "points": 2048,  # Points a sampled shape.
                 "upper_steps": 16,  # DDIM steps for each upper level.
+                "upper_spread": 1.0,  # Scales their result, to give back the variety that few DDIM steps lose.
                 "first_renoise": 400.0,  # The times of the second and of the last consistency step.
                 "last_renoise": 80.0,
             },
@@ -94,7 +97,7 @@ def get_config() -> ConfigDict:
             "implementation": "auto",  # Of the operations: "auto", "pallas" or "xla".
             "remat": False,  # Recompute the point-voxel blocks in the backward pass, to save memory.
         },
-        "vae": _stage(
+        "vae": stage(
             steps=288_000,
             learning_rate=1e-3,
             ema=0.0,
@@ -102,14 +105,14 @@ def get_config() -> ConfigDict:
             anneal_share=0.5,  # The first share of the steps, over which λ rises from 0.
             coarse_weight=64.0,  # Of the upper levels' Chamfer loss. More puts more detail into them.
         ),
-        "prior": _stage(
+        "prior": stage(
             steps=864_000,
             learning_rate=2e-4,
             warmup=720,
             time_power=1.0,  # Times are 1000·uᵖ for uniform u, so above 1 favours fine detail.
             upper_draws=4,  # Times that each shape is noised for the upper priors.
         ),
-        "distill": _stage(
+        "distill": stage(
             steps=100_000,
             learning_rate=2e-4,
             clip=1.0,
@@ -119,6 +122,19 @@ def get_config() -> ConfigDict:
             time_power=1.0,  # Their spacing, as for the prior.
             huber=0.0,  # The scale of the pseudo-Huber distance; 0 is the paper's squared distance.
             target_ema=0.95,
+        ),
+        # A prior over the shape code of each class. It is left out unless the data has several.
+        "classes": stage(steps=20_000, learning_rate=1e-3, warmup=100, decay_share=0.6, clip=1.0, ema=0.998, draws=8),
+        # Distribution matching for the first sampling step. It is not in the paper; 0 steps leave it out.
+        "refine": stage(
+            steps=0,
+            learning_rate=2e-4,
+            warmup=20,
+            decay_share=0.5,
+            clip=1.0,
+            ema=0.99,
+            critic_factor=5.0,  # Of the critic's learning rate, which must keep up with the generator.
+            latest=300.0,  # Samples are compared with the teacher's at noise times up to this.
         ),
         "report": {
             "log_every": 100,  # Steps that each logged value averages.

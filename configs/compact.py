@@ -34,12 +34,15 @@ def get_config(device: str = "gpu") -> ConfigDict:
     config.prior.update(shared, steps=16_000, learning_rate=2e-3, clip=1.0, time_power=2.0, upper_draws=3)
     config.distill.update(shared, steps=8_000, learning_rate=1e-3, solver="heun", intervals=12, time_power=2.0)
     config.distill.update(huber=0.02, target_ema=0.0)
+    config.classes.update(shared, steps=4_000)
+    config.refine.update(batch=64, optimizer="muon", steps=4_000)
 
     if device == "cpu":  # A quarter of the points and of the batch, one level, and no voxels.
         model.points = 512
         model.denoiser.update(centres=(64,), neighbours=12, grids=(0,), down_blocks=(0,), up_blocks=(0,))
         model.denoiser.update(group_widths=((32, 64),), up_widths=((96,),))
-        config.vae.batch = config.prior.batch = config.distill.batch = 16
+        config.vae.batch = config.prior.batch = config.distill.batch = config.classes.batch = 16
+        config.refine.batch = 8
         config.prior.steps = 28_000
         config.report.validation_shapes = 64
     return config

@@ -19,5 +19,7 @@ def get_config() -> ConfigDict:
     config.vae.update(steps=3000, coarse_weight=64.0)
     config.prior.update(steps=3500, upper_draws=16)
     config.distill.update(steps=1200)
+    config.classes.update(steps=1500, draws=16)
+    config.refine.update(steps=500)
     config.report.update(checkpoints=5, pictures=3, validation_shapes=32)
     return config

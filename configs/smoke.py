@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     model.denoiser.update(centres=(16,), neighbours=4, group_widths=((16,),), up_widths=((16,),))
     model.upper_prior.update(code_width=32, width=16, blocks=1)
     model.sampling.update(points=256, upper_steps=4)
-    for stage in (config.vae, config.prior, config.distill):
+    for stage in (config.vae, config.prior, config.distill, config.classes, config.refine):
         stage.update(steps=120, batch=8, optimizer="adam", warmup=10)
     config.report.update(log_every=10, checkpoints=4, pictures=1, validation_shapes=8)
     return config

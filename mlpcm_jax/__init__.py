@@ -4,17 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlpcm_jax import io, metrics, ops
-    from mlpcm_jax.model import Latents, Model, load
+    from mlpcm_jax import io, lidar, metrics, ops
+    from mlpcm_jax.inference.lila import LilaModel
+    from mlpcm_jax.inference.loading import load
+    from mlpcm_jax.inference.model import Latents, Model
+    from mlpcm_jax.meshing import Mesh, mesh
     from mlpcm_jax.training.run import train
     from mlpcm_jax.training.stopping import Stopped
 
-__all__ = ["Latents", "Model", "Stopped", "io", "load", "metrics", "ops", "train"]
+__all__ = ["Latents", "LilaModel", "Mesh", "Model", "Stopped", "io", "lidar", "load", "mesh", "metrics", "ops", "train"]
 
 _HOMES = {
-    "Latents": "model",
-    "Model": "model",
-    "load": "model",
+    "Latents": "inference.model",
+    "Model": "inference.model",
+    "LilaModel": "inference.lila",
+    "load": "inference.loading",
+    "Mesh": "meshing",
+    "mesh": "meshing",
     "train": "training.run",
     "Stopped": "training.stopping",
 }

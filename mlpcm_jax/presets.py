@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 import runpy
 from pathlib import Path
@@ -17,12 +18,24 @@ def names() -> list[str]:
     return sorted(file.stem for file in _FOLDER.glob("*.py") if file.stem != "base")
 
 
+def _with_tuples(group: dict) -> dict:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in group.items()}
+
+
 def load(source: str) -> ConfigDict:
-    """`source` is a preset's name or a Python file with `get_config`, optionally followed by ":argument"."""
+    """`source` is a preset's name or a Python file with `get_config`, optionally followed by ":argument".
+
+    It may also be a workdir's config.json, which goes on with that run whatever its preset has since become.
+    """
     name, *argument = re.split(r":(?![\\/])", source, maxsplit=1)
     path = _FOLDER / f"{name}.py" if name in names() else Path(name).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{name} is neither a config file nor a preset ({', '.join(names())})")
+    if path.suffix == ".json":
+        try:
+            return ConfigDict(json.loads(path.read_bytes(), object_hook=_with_tuples)).lock()
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path} is not a run's config: {error}") from None
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         if get_config is None:

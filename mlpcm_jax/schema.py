@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import numbers
 import typing
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
@@ -20,6 +21,14 @@ def require(condition: object, message: str) -> None:
     """For `__post_init__`. The message starts with a field's name, to which `parse` adds the path."""
     if not condition:
         raise ValueError(message)
+
+
+def whole(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    require(
+        isinstance(value, numbers.Integral) and least <= int(value) <= most,
+        f"{name} must be a whole number from {least} to {most}, not {value!r}",
+    )
+    return int(value)
 
 
 def require_known(name: str, known: Collection[str], path: str) -> None:

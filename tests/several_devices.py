@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import mlpcm_jax as mj
 from mlpcm_jax import devices, ops
-from mlpcm_jax.generation import generate
+from mlpcm_jax.inference.generation import generate
 from mlpcm_jax.training.config import check
 from mlpcm_jax.training.estimate import step_arguments
 from mlpcm_jax.training.stages import stages

@@ -9,9 +9,9 @@ import safetensors.numpy
 from conftest import ROOT, shared
 
 import mlpcm_jax as mj
-from mlpcm_jax import generation
 from mlpcm_jax.data import procedural
 from mlpcm_jax.data.normalization import Normalization
+from mlpcm_jax.inference import generation
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from scipy import integrate, stats
 
 from mlpcm_jax import presets
 from mlpcm_jax.diffusion import schedule
-from mlpcm_jax.generation import generate
+from mlpcm_jax.inference.generation import generate
 from mlpcm_jax.models.hierarchy import Gaussian
 from mlpcm_jax.models.layers import Linear
 from mlpcm_jax.models.priors import PointDenoiser

@@ -8,7 +8,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 
-from mlpcm_jax import generation, ops, presets
+from mlpcm_jax import ops, presets
+from mlpcm_jax.inference import generation
 from mlpcm_jax.ops.transport import emd, scoring_chamfer
 from mlpcm_jax.training.config import check
 from mlpcm_jax.training.estimate import step_arguments

@@ -7,8 +7,8 @@ import pytest
 from conftest import logged, tiny_config
 
 import mlpcm_jax as mj
-from mlpcm_jax import model_file
 from mlpcm_jax.data.batches import Batches
+from mlpcm_jax.inference import model_file
 from mlpcm_jax.training.config import check
 from mlpcm_jax.training.run import dry_run
 from mlpcm_jax.training.stages import VAEStage, stages

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mlpcm_jax import generation, presets
+from mlpcm_jax import presets
 from mlpcm_jax.benchmark.operations import chairs
 from mlpcm_jax.benchmark.timing import Row, milliseconds
 from mlpcm_jax.data.normalization import Normalization
-from mlpcm_jax.generation import Weights
-from mlpcm_jax.model import Model
+from mlpcm_jax.inference import generation
+from mlpcm_jax.inference.generation import Weights
+from mlpcm_jax.inference.model import Model
 from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.models.hierarchy import Upper
 from mlpcm_jax.training.config import check

@@ -10,11 +10,17 @@ from collections.abc import Sequence
 from mlpcm_jax.cli import process
 
 _COMMANDS = {
-    "train": "train a model on a folder of shapes, or resume doing so",
     "sample": "write new shapes from a model",
+    "edit": "vary, interpolate, complete or upsample shapes",
+    "mesh": "turn clouds into closed meshes",
+    "view": "sample, edit and look at shapes in a browser",
+    "export": "write the sampler as a program that needs only JAX",
+    "train": "train a model on a folder of shapes or sweeps, or resume doing so",
     "evaluate": "score generated shapes, or a model, against real shapes",
     "prepare": "read a folder of shapes once into a TFDS dataset",
-    "benchmark": "time the operations, the denoiser and sampling on this device",
+    "reconstruct": "pass LiDAR sweeps through LiLa-Net, and score the result",
+    "embed": "write LiLa-Net's latents, and score them on class folders",
+    "benchmark": "time the operations, models, training and scoring on this device",
 }
 
 
@@ -22,10 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(
         prog="mlpcm",
-        description="Few-step point-cloud generation. `mlpcm COMMAND --help` explains a command's flags.",
+        description="Point-cloud generation and LiDAR features. `mlpcm COMMAND --help` explains a command's flags.",
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    summary = "\n".join(f"{name:10} {purpose}" for name, purpose in _COMMANDS.items())
+    summary = "\n".join(f"{name:12} {purpose}" for name, purpose in _COMMANDS.items())
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summary)
     command = parser.parse_args(arguments[:1]).command
     parser = argparse.ArgumentParser(prog=f"mlpcm {command}", description=_COMMANDS[command], allow_abbrev=False)

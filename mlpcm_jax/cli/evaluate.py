@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import mlpcm_jax as mj
 from mlpcm_jax import devices
-from mlpcm_jax.cli import hosts
+from mlpcm_jax.cli import hosts, sampling
 from mlpcm_jax.data.sources import read_set
+from mlpcm_jax.inference.loading import is_model, load_as
 from mlpcm_jax.machine import cache_folder
 from mlpcm_jax.metrics import Scores
-from mlpcm_jax.model import is_model
 from mlpcm_jax.schema import require
 from mlpcm_jax.terminal import progress_bar
 
@@ -48,12 +48,16 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--distances", nargs="+", choices=("cd", "emd"), default=("cd", "emd"), help="cd alone is far quicker")
     add("--emd", choices=("lion", "pointflow", "exact"), default="lion", help="which EMD (default: %(default)s)")
     add("--protocol", choices=("lion", "pvd"), default="lion", help="whose reference points (default: %(default)s)")
-    add("--normalization", choices=("global", "per_shape"), default="global", help="(default: the data's own units)")
+    add(
+        "--normalization",
+        choices=("global", "per_shape"),
+        default="global",
+        help="score in the data's own units (default), or box each shape",
+    )
     add("--points", type=int, help="points scored a shape (default: 2048)")
     add("--seed", type=int, default=0, help="of a model's samples and of every subset (default: %(default)s)")
     add("--count", type=int, help="shapes to sample, for a model (default: as many as the reference has)")
-    add("--steps", type=int, help="sampling steps, for a model")
-    add("--sampler", choices=("consistency", "ddim", "heun", "ddpm"), help="the sampler, for a model")
+    sampling.add_sampler(parser)
     add("--allow-any-scale", action="store_true", help="score sets whose sizes or positions plainly differ")
     add("--json", action="store_true", help="print JSON in place of the table")
     hosts.add_flags(parser)
@@ -65,18 +69,20 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     generated = flags.generated
     if is_model(generated):
         count = flags.count or len(reference)
-        batches = mj.load(generated).sample_batches(count, flags.seed, flags.steps, flags.sampler)
+        batches = load_as(mj.Model, generated).sample_batches(
+            count, flags.seed, flags.steps, flags.sampler, label=flags.label
+        )
         with progress_bar() as bar:
             generated = list(bar.track((x for batch in batches for x in batch), count, description="sampling"))
     else:
         require(
-            not (flags.count or flags.steps or flags.sampler),
-            f"--count, --steps and --sampler need a model, not {generated}",
+            not (flags.count or flags.steps or flags.sampler or flags.label),
+            f"--count, --steps, --sampler and --label need a model, not {generated}",
         )
     names = ("distances", "emd", "protocol", "normalization", "points", "seed", "allow_any_scale")
     options = {name: getattr(flags, name) for name in names}
     scores = mj.metrics.evaluate(generated, reference, training=training, cache=cache_folder("distances"), **options)
-    sources = ("generated", "reference", "training", "classes", "steps", "sampler")
+    sources = ("generated", "reference", "training", "classes", "steps", "sampler", "label")
     scores.settings["sources"] = {name: getattr(flags, name) for name in sources}
     if devices.is_main():
         print(json.dumps(scores.to_dict(), indent=1) if flags.json else _table(scores))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mlpcm_jax.cli import hosts
 from mlpcm_jax.cli.settings import parse_with_config
+from mlpcm_jax.inference.loading import STAGES
 from mlpcm_jax.training.config import check
 from mlpcm_jax.training.run import dry_run, train
 
@@ -13,7 +14,7 @@ from mlpcm_jax.training.run import dry_run, train
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add = parser.add_argument
     add("--workdir", help="a folder or gs:// path for checkpoints, metrics, pictures and models")
-    add("--stage", choices=("vae", "prior", "distill"), help="train only this stage (default: all)")
+    add("--stage", choices=STAGES, help="train only this stage (default: all)")
     add("--weights", help="the model file that --stage builds on (default: the workdir's)")
     add("--time-limit", type=float, metavar="MINUTES", help="save and stop after this long")
     add("--dry-run", action="store_true", help="print the data found and each stage's size and cost; train nothing")

@@ -20,10 +20,11 @@ class DataConfig:
     prepared_path: str
     memory_gb: NonNegative
     pool: Natural
-    normalization: Literal["auto", "global", "per_shape"]
+    normalization: Literal["auto", "global", "per_shape", "sphere"]
     mirror: Literal["none", "x", "y", "z"]
     stretch: Rate
     rotate: Literal["none", "x", "y", "z"]
+    hold_out: Literal["shapes", "drives"] = "shapes"
 
     def __post_init__(self) -> None:
         require("://" not in self.prepared_path, "prepared_path must be a local folder")

@@ -33,11 +33,26 @@ def box_frame(points: np.ndarray) -> Frame:
     return Frame((low + high) / 2, np.where(half > 0, half, 1))
 
 
+def moment_frame(points: np.ndarray) -> Frame:
+    """The frame that gives each cloud (..., N, 3) a mean of 0, and a variance of 1 over all axes."""
+    centre = points.mean(-2, np.float64, keepdims=True)
+    spread = (points - centre).std((-2, -1), keepdims=True)
+    return Frame(centre, np.where(spread > 0, spread, 1))
+
+
+def sphere_frame(points: np.ndarray) -> Frame:
+    """The frame that puts each cloud's (..., N, 3) centroid at 0 and its farthest point at 1: LiLa-Net's Eq. 1."""
+    axes = np.array(np.swapaxes(points, -1, -2), np.float64, order="C")  # NumPy reduces a last axis far faster.
+    centre = axes.mean(-1, keepdims=True)
+    radius = np.sqrt(((axes - centre) ** 2).sum(-2, keepdims=True).max(-1, keepdims=True))
+    return Frame(centre.swapaxes(-1, -2), np.where(radius > 0, radius, 1))
+
+
 @dataclass(frozen=True)
 class Normalization:
-    """One centre and scale for all shapes, or with `per_shape` a box for each; samples then get the typical box."""
+    """One centre and scale for all shapes, or a box (`per_shape`) or `sphere` for each. Samples get the typical one."""
 
-    kind: Literal["global", "per_shape"]
+    kind: Literal["global", "per_shape", "sphere"]
     centre: tuple[float, ...]
     scale: Positive
 
@@ -47,4 +62,6 @@ class Normalization:
 
     def frame(self, points: np.ndarray) -> Frame:
         """The frame of clouds (..., N, 3)."""
-        return box_frame(points) if self.kind == "per_shape" else self.typical
+        if self.kind == "global":
+            return self.typical
+        return box_frame(points) if self.kind == "per_shape" else sphere_frame(points)

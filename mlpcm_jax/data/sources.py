@@ -3,7 +3,8 @@
 import dataclasses
 import importlib.util
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -31,15 +32,15 @@ class Dataset(NamedTuple):
     validation_source: str
 
 
-class _Subset(Sequence[Shape]):
-    def __init__(self, shapes: Sequence[Shape], indices: Sequence[int]) -> None:
-        self._shapes, self._indices = shapes, indices
+class _Lazy(Sequence[Shape]):
+    def __init__(self, get: Callable[[int], Shape], indices: Sequence[int]) -> None:
+        self._get, self._indices = get, indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, index: int) -> Shape:  # type: ignore[override]
-        return self._shapes[self._indices[index]]
+        return self._get(self._indices[index])
 
 
 def _classes(text: str) -> list[str]:
@@ -80,7 +81,8 @@ def _from_tfds(config: DataConfig, already_prepared: bool) -> tuple[Splits, int]
     splits, size = prepared.splits(prepared.open_prepared(config.path, data_dir), config.key)
     if classes := _classes(config.classes):
         for split, shapes in splits.items():
-            splits[split] = _Subset(shapes, [i for i, shape in enumerate(shapes) if class_name(shape.label) in classes])
+            chosen = [i for i, shape in enumerate(shapes) if class_name(shape.label) in classes]
+            splits[split] = _Lazy(shapes.__getitem__, chosen)
     return splits, size
 
 
@@ -111,8 +113,31 @@ def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
     return splits, 0
 
 
-def load(config: DataConfig, points: int, seed: int) -> Dataset:
-    """`points` is how many a training draw takes. Built-in shapes have several times as many."""
+def _drive(name: str) -> str:
+    """A sweep's path without its frame number or time stamp, as in 00/velodyne/000017.bin or drive_a_0017.npy."""
+    return re.sub(r"\d*(\.\d+)?(\.[A-Za-z]\w*)*$|#\d+$", "", name, count=1)
+
+
+def _held_out(shapes: Sequence[Shape], config: DataConfig, seed: int) -> np.ndarray:
+    """(len(shapes),) bool. Neighbouring sweeps are nearly alike, so a drive goes whole to one side."""
+    random = np.random.default_rng([seed, 3])
+    wanted = min(int(config.validation_share * len(shapes)), _MOST_HELD_OUT)
+    if config.hold_out == "shapes":
+        return np.argsort(random.permutation(len(shapes))) < wanted
+    _, drives, sizes = np.unique([_drive(shape.name) for shape in shapes], return_inverse=True, return_counts=True)
+    order = random.permutation(len(sizes))
+    fitting = order[sizes[order] <= wanted]
+    held = fitting[np.cumsum(sizes[fitting]) <= wanted]
+    if wanted and len(sizes) > 1 and not len(held):
+        held = order[[sizes[order].argmin()]]
+    return np.isin(drives, held)
+
+
+def load(config: DataConfig, points: int, seed: int, change: Callable[[Shape], Shape] | None = None) -> Dataset:
+    """`points` is how many a training draw takes; built-in shapes have several times as many.
+
+    `change` is applied to each shape: once if the dataset fits in memory, and otherwise whenever it is read.
+    """
     splits, size = _find(config, points)
     train = splits.get("train", [])
     require(len(train) > 0, f"{config.path} has no training shapes; name a validation or test folder itself to use it")
@@ -120,10 +145,14 @@ def load(config: DataConfig, points: int, seed: int) -> Dataset:
     if split:
         validation, source = splits[split], f"its {split} split"
     else:
-        order = np.random.default_rng([seed, 3]).permutation(len(train))
-        held = min(int(config.validation_share * len(train)), _MOST_HELD_OUT)
-        validation, train = (_Subset(train, np.sort(part).tolist()) for part in (order[:held], order[held:]))
-        source = f"held out with seed {seed}"
+        held = _held_out(train, config, seed)
+        validation, train = (_Lazy(train.__getitem__, np.flatnonzero(part).tolist()) for part in (held, ~held))
+        source = f"{'whole drives ' if config.hold_out == 'drives' else ''}held out with seed {seed}"
+    if change:
+        train, validation = (
+            _Lazy(lambda i, shapes=shapes: change(shapes[i]), range(len(shapes)))  # type: ignore[misc]
+            for shapes in (train, validation)
+        )
     return Dataset(list(train) if size <= config.memory_gb * 1e9 else train, validation, source)
 
 

@@ -21,6 +21,7 @@ class Summary(NamedTuple):
     variances: np.ndarray
     box_centres: np.ndarray
     box_scales: np.ndarray
+    labels: np.ndarray
     digest: str
     """Changes whenever the points do."""
 
@@ -31,11 +32,12 @@ class Summary(NamedTuple):
             axes = np.ascontiguousarray(shape.points.T, np.float64)
             digest.update(axes.data)
             box = box_frame(axes.T)
-            rows.append((len(shape.points), axes.mean(1), axes.var(1).mean(), box.centre[0], box.scale.item()))
-        sizes, means, variances, centres, scales = map(np.array, zip(*rows, strict=True))
-        return cls(sizes, means, variances, centres, scales, digest.hexdigest())
+            moments = axes.mean(1), axes.var(1).mean()
+            rows.append((len(shape.points), *moments, box.centre[0], box.scale.item(), shape.label))
+        sizes, means, variances, centres, scales, labels = map(np.array, zip(*rows, strict=True))
+        return cls(sizes, means, variances, centres, scales, labels, digest.hexdigest())
 
-    def normalization(self, kind: Literal["auto", "global", "per_shape"]) -> Normalization:
+    def normalization(self, kind: Literal["auto", "global", "per_shape", "sphere"]) -> Normalization:
         """Under "auto", shapes share one frame unless their sizes or places differ too much to learn in it."""
         require(self.variances.any(), "every training shape is a single point")
         centre, scale = np.median(self.box_centres, 0), float(np.median(self.box_scales))

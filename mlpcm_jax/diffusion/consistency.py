@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, add_noise, normal, predict, stratified
+from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, Start, add_noise, normal, predict, stratified
 from mlpcm_jax.diffusion.solvers import ODE_STEPS
 
 MAX_STEPS = 8
@@ -52,11 +52,17 @@ def sampling_times(steps: int, first: float, last: float) -> tuple[float, ...]:
     return (STEPS, *map(float, later))
 
 
-def sample(student: Denoiser, keys: Array, shape: tuple[int, ...], times: tuple[float, ...]) -> Array:
-    """(B,) keys -> (B, *shape). Each step noises the last estimate afresh and maps it back to time 0."""
+def sample(
+    student: Denoiser, keys: Array, shape: tuple[int, ...], times: tuple[float, ...], start: Start | None = None
+) -> Array:
+    """(B,) keys -> (B, *shape). Each step noises the last estimate afresh and maps it back to time 0.
+
+    From a `start`, no step goes beyond its time.
+    """
+    first, latest = start or (jnp.zeros((len(keys), *shape), jnp.float32), jnp.full(len(keys), STEPS, jnp.float32))
 
     def step(i: Array, clean: Array) -> Array:
-        time = jnp.full(len(keys), jnp.asarray(times, jnp.float32)[i])
+        time = jnp.minimum(jnp.asarray(times, jnp.float32)[i], latest)
         return consistency_function(student, add_noise(clean, normal(keys, shape, i), time), time)
 
-    return lax.fori_loop(0, len(times), step, jnp.zeros((len(keys), *shape), jnp.float32))
+    return lax.fori_loop(0, len(times), step, first)

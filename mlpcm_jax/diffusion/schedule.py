@@ -16,6 +16,9 @@ _LOG_ALPHA_BAR = np.concatenate([[0], np.cumsum(np.log1p(-np.linspace(1e-4, 0.02
 Denoiser = Callable[[Array, Array], Array]
 """(z_t of shape (B, ...), t of shape (B,)) -> v = α ε - σ z₀, from which z₀ and ε both follow without a division."""
 
+Start = tuple[Array, Array]
+"""(z₀ of shape (B, ...), t of shape (B,)): a sampler begins from z₀ noised to t, in place of pure noise (SDEdit)."""
+
 
 def scales(time: Array, like: Array) -> tuple[Array, Array]:
     """(B,) -> α_t and σ_t, shaped to multiply `like`, (B, ...)."""

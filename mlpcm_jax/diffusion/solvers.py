@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, add_noise, normal, predict, scales
+from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, Start, add_noise, normal, predict, scales
 
 Solver = Literal["ddpm", "ddim", "heun"]
 
@@ -38,18 +38,21 @@ def ddpm_step(denoiser: Denoiser, noisy: Array, time: Array, to: Array, fresh: A
 ODE_STEPS = {"ddim": ddim_step, "heun": heun_step}
 
 
-def sample(denoiser: Denoiser, keys: Array, shape: tuple[int, ...], solver: Solver, steps: int) -> Array:
-    """(B,) keys -> (B, *shape), from pure noise.
+def sample(
+    denoiser: Denoiser, keys: Array, shape: tuple[int, ...], solver: Solver, steps: int, start: Start | None = None
+) -> Array:
+    """(B,) keys -> (B, *shape), from pure noise or from `start`.
 
     DDPM's times are even, so that 1,000 steps are the paper's chain. The ODE solvers' crowd towards time 0,
     where trajectories bend.
     """
     times = jnp.asarray(STEPS * np.linspace(1, 0, steps + 1) ** (1 if solver == "ddpm" else 2), jnp.float32)
+    noise, share = normal(keys, shape), jnp.ones(len(keys), jnp.float32) if start is None else start[1] / STEPS
 
     def step(i: Array, noisy: Array) -> Array:
-        time, to = jnp.full(len(keys), times[i]), jnp.full(len(keys), times[i + 1])
+        time, to = share * times[i], share * times[i + 1]
         if solver == "ddpm":
             return ddpm_step(denoiser, noisy, time, to, normal(keys, shape, i + 1))
         return ODE_STEPS[solver](denoiser, noisy, time, to)
 
-    return lax.fori_loop(0, steps, step, normal(keys, shape))
+    return lax.fori_loop(0, steps, step, noise if start is None else add_noise(start[0], noise, start[1]))

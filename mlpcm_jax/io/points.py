@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from mlpcm_jax.io import arrays, meshes, pcd, ply, tables
 from mlpcm_jax.io.contents import Contents, Options, check_bytes
-from mlpcm_jax.io.storage import location, write_bytes
+from mlpcm_jax.io.storage import local_copy, location, write_bytes
 from mlpcm_jax.schema import require
 
 READERS: dict[str, Callable[[Path, Options], Contents]] = {
@@ -99,6 +99,13 @@ def read_shapes(
         if contents.triangles is not None:
             return [meshes.sample_surface(contents, mesh_points)]
         return [_usable(cloud, path, min_range) for cloud in contents.points.reshape(-1, *contents.points.shape[-2:])]
+
+
+def read_shape(path: str | os.PathLike[str]) -> np.ndarray:
+    """The one (N, 3) cloud of a local or gs:// file, with a mesh sampled by area."""
+    clouds = read_shapes(local_copy(path))
+    require(len(clouds) == 1, f"{path} holds {len(clouds)} clouds, and this needs one")
+    return clouds[0]
 
 
 def _saved(save: Callable[..., None], points: np.ndarray, *options: str) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mlpcm_jax.data.normalization import Frame, box_frame
+from mlpcm_jax.data.normalization import Frame, box_frame, moment_frame
 from mlpcm_jax.schema import require
 
 Protocol = Literal["lion", "pvd"]
@@ -84,13 +84,7 @@ def per_shape(clouds: np.ndarray, protocol: Protocol, reference: np.ndarray) -> 
     """LION boxes every shape into [-0.5, 0.5]. PVD gives shape i the centroid and spread of reference shape i."""
     if protocol == "lion":
         return box_frame(clouds).apply(clouds) / 2
-
-    def moments(shapes: np.ndarray) -> Frame:
-        centre = shapes.mean(1, keepdims=True)
-        spread = (shapes - centre).std((1, 2), keepdims=True)
-        return Frame(centre, np.where(spread > 0, spread, 1))
-
-    return moments(reference[np.arange(len(clouds)) % len(reference)]).undo(moments(clouds).apply(clouds))
+    return moment_frame(reference[np.arange(len(clouds)) % len(reference)]).undo(moment_frame(clouds).apply(clouds))
 
 
 def require_same_scale(name: str, clouds: np.ndarray, reference: np.ndarray) -> None:

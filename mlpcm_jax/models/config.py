@@ -8,6 +8,7 @@ from mlpcm_jax.ops import Implementation
 from mlpcm_jax.schema import Count, Natural, Positive, Rate, require
 
 SpatialBias = Literal["squared", "distance", "none"]
+Precision = Literal["auto", "float32", "bfloat16"]
 VOXEL_GROUPS = 8
 
 
@@ -93,6 +94,7 @@ class SamplingConfig:
     upper_steps: Count
     first_renoise: Positive
     last_renoise: Positive
+    upper_spread: Positive = 1.0
 
     def __post_init__(self) -> None:
         require(
@@ -110,9 +112,11 @@ class ModelConfig:
     upper_prior: UpperPriorConfig
     prediction: Literal["v", "epsilon", "mixed"]
     sampling: SamplingConfig
-    precision: Literal["auto", "float32", "bfloat16"]
+    precision: Precision
     implementation: Implementation
     remat: bool = False
+    classes: tuple[str, ...] = ()
+    """Not a setting: training fills in those of the data."""
 
     def __post_init__(self) -> None:
         fewest = max(self.vae.fewest_points, self.denoiser.fewest_points)

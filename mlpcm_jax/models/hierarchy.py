@@ -61,7 +61,7 @@ class Unfold(nn.Module):
 
     @nn.compact
     def __call__(self, slots: Slots, values: Array) -> Slots:
-        latents, dtype = self.config.latents, compute_type(self.config)
+        latents, dtype = self.config.latents, compute_type(self.config.precision)
         batch, parents, _ = values.shape
         hidden = Linear(latents.code_width if parents == 1 else latents.width)(values.astype(dtype), slots.context)
         hidden = LatentIntegration()(LatentIntegration()(hidden))
@@ -89,7 +89,7 @@ class LevelEncoder(nn.Module):
     def __call__(self, points: Array, slots: Slots) -> Gaussian:
         latents, count = self.config.latents, slots.places.shape[1]
         points, _ = thin(points, self.config.points)
-        features = fourier(points, 2).astype(compute_type(self.config))
+        features = fourier(points, 2).astype(compute_type(self.config.precision))
         if count == 1:
             features = Linear(latents.code_width // 2)(nn.relu(Linear(latents.width // 2)(features)))
             hidden = Linear(latents.code_width)(normalize(features.max(1, keepdims=True)))

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from mlpcm_jax import ops
-from mlpcm_jax.models.config import ModelConfig, SpatialBias
+from mlpcm_jax.models.config import Precision, SpatialBias
 
 
-def compute_type(config: ModelConfig) -> np.dtype:
-    if config.precision == "auto":
+def compute_type(precision: Precision) -> np.dtype:
+    if precision == "auto":
         return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    return jnp.dtype(config.precision)
+    return jnp.dtype(precision)
 
 
 def normalize(features: Array) -> Array:

@@ -37,7 +37,7 @@ class UpperDenoiser(nn.Module):
     @nn.compact
     def __call__(self, noisy: Array, time: Array, slots: Slots) -> Array:
         """(B, N_l, C_l), (B,) -> v, (B, N_l, C_l)."""
-        config, dtype = self.config.upper_prior, compute_type(self.config)
+        config, dtype = self.config.upper_prior, compute_type(self.config.precision)
         is_code = noisy.shape[1] == 1
         clock = nn.silu(Linear(32)(sinusoid(time[:, None], 64).astype(dtype)))
         features = Linear(config.code_width if is_code else config.width)(noisy.astype(dtype), slots.context)

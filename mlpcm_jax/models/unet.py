@@ -44,7 +44,7 @@ class LocalLatents(nn.Module):
             near = ops.interpolate(points, places, jnp.concatenate(table, -1), implementation=self.model.implementation)
             offset = near[..., :3] - points
             parts += [near, offset / jnp.sqrt((offset**2).sum(-1, keepdims=True) + 0.04)]
-        return Linear(self.width)(jnp.concatenate(parts, -1).astype(compute_type(self.model)))
+        return Linear(self.width)(jnp.concatenate(parts, -1).astype(compute_type(self.model.precision)))
 
 
 class UNet(nn.Module):
@@ -57,7 +57,7 @@ class UNet(nn.Module):
     @nn.compact
     def __call__(self, cloud: Array, upper: Upper | None = None, time: Array | None = None) -> Array:
         """(B, N, 3 + C) -> (B, N, outputs) float32, zero at the start of training. `time` is (B,)."""
-        config, implementation, dtype = self.config, self.model.implementation, compute_type(self.model)
+        config, implementation, dtype = self.config, self.model.implementation, compute_type(self.model.precision)
         points = cloud[..., :3]
         clock = None if time is None else sinusoid(time[:, None], _TIME_SIZE).astype(dtype)
         shape, local = clock, None

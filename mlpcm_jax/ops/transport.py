@@ -113,14 +113,20 @@ def _auction_backward(
 _auction.defvjp(_auction_forward, _auction_backward)
 
 
-def _assignments(a: ArrayLike, b: ArrayLike) -> np.ndarray:
+def assignments(a: ArrayLike, b: ArrayLike, squared: bool = False) -> np.ndarray:
     """(..., N, 3) twice -> (..., N): the point of b that the best one-to-one matching gives each point of a."""
     from scipy.optimize import linear_sum_assignment  # Slow to import.
     from scipy.spatial.distance import cdist
 
     own, other = (np.nan_to_num(np.asarray(x)).reshape(-1, *np.shape(x)[-2:]) for x in (a, b))
     with ThreadPoolExecutor(cores()) as pool:
-        found = list(pool.map(lambda x, y: linear_sum_assignment(cdist(x, y))[1], own, other))
+        found = list(
+            pool.map(
+                lambda x, y: linear_sum_assignment(cdist(x, y, "sqeuclidean" if squared else "euclidean"))[1],
+                own,
+                other,
+            )
+        )
     return np.array(found, np.int32).reshape(np.shape(a)[:-1])
 
 
@@ -154,7 +160,7 @@ def _emd(a: Array, b: Array, kind: EMDKind, implementation: Implementation) -> A
     def cost(a: Array, b: Array) -> Array:
         if kind == "exact":
             like = jax.ShapeDtypeStruct(a.shape[:2], jnp.int32)
-            match = jax.pure_callback(_assignments, like, *lax.stop_gradient((a, b)), vmap_method="broadcast_all")
+            match = jax.pure_callback(assignments, like, *lax.stop_gradient((a, b)), vmap_method="broadcast_all")
             total = safe_root(((a - gather(b, match)) ** 2).sum(-1)).sum(1)
         else:
             a, b = _centred(a, b)

@@ -1,11 +1,12 @@
 """The settings of a training run. `configs/base.py` explains each one."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from mlpcm_jax import schema
 from mlpcm_jax.data.config import DataConfig
 from mlpcm_jax.models.config import ModelConfig
+from mlpcm_jax.models.lila import LilaConfig
 from mlpcm_jax.schema import Count, Natural, NonNegative, Positive, Rate, Share
 
 
@@ -51,11 +52,35 @@ class DistillConfig(StageConfig):
 
 
 @dataclass(frozen=True)
+class ClassConfig(StageConfig):
+    steps: Natural
+    draws: Count = 1
+
+
+@dataclass(frozen=True)
+class RefineConfig(StageConfig):
+    steps: Natural
+    critic_factor: Positive = 1.0
+    latest: Annotated[float, ("from 5 to 1000", lambda value: 5 <= value <= 1000)] = 1000.0
+
+
+@dataclass(frozen=True)
+class AutoencoderConfig(StageConfig):
+    squared: bool
+    paired_steps: Natural
+
+
+@dataclass(frozen=True)
 class ReportConfig:
     log_every: Count
     checkpoints: Count
     pictures: Natural
     validation_shapes: Count
+
+
+# A config may leave out an optional stage. It then has no steps.
+_NO_STEPS: tuple[Any, ...] = (0, 1, 1, "adam", 1.0, 0, 0.0, 0.0, 0.0)
+_NO_CLASSES, _NO_REFINING = ClassConfig(*_NO_STEPS), RefineConfig(*_NO_STEPS)
 
 
 @dataclass(frozen=True)
@@ -67,10 +92,29 @@ class Config:
     prior: PriorConfig
     distill: DistillConfig
     report: ReportConfig
+    classes: ClassConfig = _NO_CLASSES
+    refine: RefineConfig = _NO_REFINING
 
 
-def check(settings: Any) -> Config:
-    """A `ConfigDict` or nested mapping as a `Config`. A ValueError names any misspelt or impossible setting."""
-    if isinstance(settings, Config):
+@dataclass(frozen=True)
+class LilaRunConfig:
+    seed: Natural
+    data: DataConfig
+    model: LilaConfig
+    autoencoder: AutoencoderConfig
+    report: ReportConfig
+
+    def __post_init__(self) -> None:
+        kind = self.data.normalization
+        schema.require(kind == "sphere", f"data.normalization must be 'sphere' for LiLa-Net, not {kind!r}")
+
+
+AnyConfig = Config | LilaRunConfig
+
+
+def check(settings: Any) -> Any:
+    """A `ConfigDict` or nested mapping as an `AnyConfig`. A ValueError names any misspelt or impossible setting."""
+    if isinstance(settings, AnyConfig):
         return settings
-    return schema.parse(Config, settings.to_dict() if hasattr(settings, "to_dict") else settings, "config")
+    values = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    return schema.parse(LilaRunConfig if "autoencoder" in values else Config, values, "config")

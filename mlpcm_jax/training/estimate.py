@@ -5,26 +5,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mlpcm_jax.generation import Weights
-from mlpcm_jax.training.stages import Stage
+from mlpcm_jax.inference.model_file import Weights
+from mlpcm_jax.training.stage import Stage
 from mlpcm_jax.training.step import State, initial_state, train_step
 
 
 def step_arguments(
     stage: Stage, frozen: Weights, mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh
-) -> tuple[State, Weights, jax.ShapeDtypeStruct]:
+) -> tuple[State, Weights, jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
     """Shapes and shardings of the arguments of `train_step`, given those of the earlier stages' networks."""
     everywhere, by_rows = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in ((), mesh.axis_names))
     points = jax.ShapeDtypeStruct((stage.settings.batch, stage.config.model.points, 3), jnp.float32, sharding=by_rows)
+    labels = jax.ShapeDtypeStruct((stage.settings.batch,), jnp.int32, sharding=by_rows) if stage.classes else None
 
     def replicated(tree: Weights | State) -> Any:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), tree)
 
-    return replicated(initial_state.eval_shape(stage, replicated(frozen), points)), replicated(frozen), points
+    return replicated(initial_state.eval_shape(stage, replicated(frozen), points)), replicated(frozen), points, labels
 
 
-def describe(stage: Stage, state: State, frozen: Weights, points: jax.ShapeDtypeStruct) -> str:
-    compiled = train_step.lower(stage, state, frozen, points).compile()
+def describe(stage: Stage, state: State, *arguments: Any) -> str:
+    compiled = train_step.lower(stage, state, *arguments).compile()
     memory: Any = compiled.memory_analysis()
     size = (
         memory.argument_size_in_bytes

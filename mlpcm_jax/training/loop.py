@@ -12,12 +12,12 @@ from etils import epath
 
 from mlpcm_jax import devices
 from mlpcm_jax.data.batches import Batches
-from mlpcm_jax.generation import Weights
+from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.schema import require
 from mlpcm_jax.terminal import console
 from mlpcm_jax.training.checkpoints import Checkpoints
 from mlpcm_jax.training.reporting import Reporter
-from mlpcm_jax.training.stages import Metrics, Stage
+from mlpcm_jax.training.stage import Metrics, Stage
 from mlpcm_jax.training.step import State, initial_state, train_step
 from mlpcm_jax.training.stopping import Stopped
 from mlpcm_jax.training.validation import Report
@@ -53,17 +53,27 @@ def run_stage(
     stage: Stage,
     frozen: Weights,
     batches: Batches,
+    labels: np.ndarray,
     folder: epath.Path,
     validate: Callable[[Weights], Report],
     stop_reason: Callable[[], int],
     profile: bool,
 ) -> Weights:
-    """Trains `stage`, from its newest checkpoint in `folder` if it has one, and returns its networks."""
+    """Trains `stage`, from its newest checkpoint in `folder` if it has one, and returns its networks.
+
+    `labels` names the class of each shape of `batches`.
+    """
     settings, report, frozen = stage.settings, stage.config.report, devices.replicate(frozen)
     size, reason = (settings.batch, stage.config.model.points), 0
 
     def batch(step: int) -> jax.Array:
         return devices.split_rows((*size, 3), functools.partial(batches.draw, step, *size))
+
+    def classes(step: int) -> jax.Array | None:
+        def rows(share: slice) -> np.ndarray:
+            return np.searchsorted(stage.classes, labels[batches.shapes(step, settings.batch, share)]).astype(np.int32)
+
+        return devices.split_rows((settings.batch,), rows) if stage.classes else None
 
     with Checkpoints(folder / "checkpoints") as checkpoints:
         state = checkpoints.restore(initial_state.eval_shape(stage, frozen, batch(0)))
@@ -79,7 +89,7 @@ def run_stage(
             while step < settings.steps and not reason:
                 if profile and devices.is_main() and step - first == _PROFILED_STEPS[0]:
                     tracing.enter_context(jax.profiler.trace(os.fspath(folder / "tensorboard")))
-                state, metrics = train_step(stage, state, frozen, batch(step))
+                state, metrics = train_step(stage, state, frozen, batch(step), classes(step))
                 step, reason = step + 1, stop_reason()
                 window.append(metrics)
                 # The device always has work queued, but not so much that the progress bar runs ahead of it.
@@ -95,7 +105,7 @@ def run_stage(
                     _log(reporter, state, window, started)
                     window, started = [], time.perf_counter()
                 if not reason and _due(step, settings.steps, report.pictures):
-                    scores, groups = validate(jax.device_get(state.average))
+                    scores, groups = validate(jax.device_get(stage.finish(state.average, batch)))
                     reporter.log(step, scores)
                     reporter.picture(step, groups)
                 # A run that may be diverging must not push out the checkpoints from before.
@@ -104,4 +114,4 @@ def run_stage(
                     checkpoints.save(step, state)
     if reason:
         raise Stopped(f"at step {step} of the {stage.name} stage", reason)
-    return jax.device_get(state.average)
+    return jax.device_get(stage.finish(state.average, batch))

@@ -1,8 +1,4 @@
-"""The three stages of MLPCM. A stage says what to train and on what loss; `loop` does the rest."""
-
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+"""The stages of MLPCM, and which stages a config has."""
 
 import jax
 import jax.numpy as jnp
@@ -10,54 +6,21 @@ import numpy as np
 from jax import Array
 
 from mlpcm_jax import ops
-from mlpcm_jax.diffusion.consistency import distillation_loss
-from mlpcm_jax.diffusion.schedule import denoising_loss
-from mlpcm_jax.generation import Weights, networks, point_denoiser, run_vae, upper_denoiser
-from mlpcm_jax.model import Model
+from mlpcm_jax.diffusion.consistency import consistency_function, distillation_loss
+from mlpcm_jax.diffusion.matching import matching_losses
+from mlpcm_jax.diffusion.schedule import STEPS, denoising_loss
+from mlpcm_jax.inference.generation import class_slots, networks, point_denoiser, run_vae, upper_denoiser
+from mlpcm_jax.inference.model import Model
+from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.models.priors import PointDenoiser, UpperDenoiser
 from mlpcm_jax.models.vae import VAE
 from mlpcm_jax.training import validation
-from mlpcm_jax.training.config import Config, StageConfig
-
-Metrics = dict[str, Array]
-
-
-@dataclass(frozen=True)
-class Stage(ABC):
-    config: Config
-
-    name: ClassVar[str]
-    model_settings: ClassVar[tuple[str, ...]]
-    """The groups under `config.model` that define the networks that this stage adds."""
-
-    @property
-    def settings(self) -> StageConfig:
-        return getattr(self.config, self.name)
-
-    @property
-    def target_ema(self) -> float | None:
-        """The rate of a slow copy of the parameters that the loss reads, if it has one."""
-        return None
-
-    @property
-    @abstractmethod
-    def networks(self) -> set[str]:
-        """The names of the networks that this stage trains."""
-
-    @abstractmethod
-    def validate(self, model: Model, unseen: np.ndarray) -> validation.Report:
-        """How well the model does, given validation shapes (B, N, 3)."""
-
-    @abstractmethod
-    def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
-        """The networks to train, given the earlier stages' and a batch (B, N, 3)."""
-
-    @abstractmethod
-    def loss(self, weights: Weights, target: Weights, points: Array, key: Array, step: Array) -> tuple[Array, Metrics]:
-        """A mean over the batch (B, N, 3). `weights` holds the frozen and the trained networks."""
+from mlpcm_jax.training.config import AnyConfig, Config, LilaRunConfig
+from mlpcm_jax.training.lila_stage import AutoencoderStage
+from mlpcm_jax.training.stage import Inputs, Metrics, Stage
 
 
-class VAEStage(Stage):
+class VAEStage(Stage[Config]):
     name = "vae"
     model_settings = ("points", "latents", "vae")
 
@@ -71,10 +34,10 @@ class VAEStage(Stage):
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
         return {"vae": VAE(self.config.model).init(key, points)["params"]}
 
-    def loss(self, weights: Weights, target: Weights, points: Array, key: Array, step: Array) -> tuple[Array, Metrics]:
+    def loss(self, weights: Weights, inputs: Inputs) -> tuple[Array, Metrics]:
         """Eq. 2, with every term summed over a shape, plus the upper levels' Chamfer loss."""
-        model, settings = self.config.model, self.config.vae
-        noise_key, dropout_key = jax.random.split(key)
+        model, settings, points = self.config.model, self.config.vae, inputs.points
+        noise_key, dropout_key = jax.random.split(inputs.key)
         decoded, encoding = run_vae(model, weights, "__call__", points, noise_key, dropout=dropout_key)
         # Levels are named as in the paper: z0 is the points and the last is the shape code.
         top = len(encoding.upper.values)
@@ -87,13 +50,13 @@ class VAEStage(Stage):
         if model.latents.point_level:
             metrics["reconstruction"] = jnp.abs(decoded - points).sum((1, 2)).mean()
         metrics["kl_weight"] = settings.kl_weight * jnp.minimum(
-            (step + 1) / max(1, settings.anneal_share * settings.steps), 1
+            (inputs.step + 1) / max(1, settings.anneal_share * settings.steps), 1
         )
         loss = metrics["kl_weight"] * sum(kl.values()) + settings.coarse_weight * sum(coarse.values())
         return loss + metrics.get("reconstruction", 0), metrics
 
 
-class PriorStage(Stage):
+class PriorStage(Stage[Config]):
     name = "prior"
     model_settings = ("denoiser", "upper_prior", "prediction")
 
@@ -115,11 +78,11 @@ class PriorStage(Stage):
                 made[f"upper_{level}"] = UpperDenoiser(model).init(jax.random.fold_in(key, level), values, time, slots)
         return {name: variables["params"] for name, variables in made.items()}
 
-    def loss(self, weights: Weights, target: Weights, points: Array, key: Array, step: Array) -> tuple[Array, Metrics]:
+    def loss(self, weights: Weights, inputs: Inputs) -> tuple[Array, Metrics]:
         """Eq. 7 for Z⁰, plus the same for each upper level whose prior is learned."""
         model, settings = self.config.model, self.config.prior
-        encode_key, point_key, dropout_key, upper_key = jax.random.split(key, 4)
-        encoding = run_vae(model, weights, "encode", points, encode_key)
+        encode_key, point_key, dropout_key, upper_key = jax.random.split(inputs.key, 4)
+        encoding = run_vae(model, weights, "encode", inputs.points, encode_key)
         metrics = {}
         if model.latents.point_level:
             teacher = point_denoiser(model, weights["teacher"], encoding.upper, dropout_key)
@@ -141,7 +104,7 @@ class PriorStage(Stage):
         return sum(metrics.values(), jnp.zeros(())), metrics
 
 
-class DistillStage(Stage):
+class DistillStage(Stage[Config]):
     name = "distill"
     model_settings = ()
 
@@ -159,14 +122,14 @@ class DistillStage(Stage):
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
         return {"student": frozen["teacher"]}
 
-    def loss(self, weights: Weights, target: Weights, points: Array, key: Array, step: Array) -> tuple[Array, Metrics]:
+    def loss(self, weights: Weights, inputs: Inputs) -> tuple[Array, Metrics]:
         """Eq. 12, with the teacher's step inside. Dropout is off, as it would set student and target apart."""
         model, settings = self.config.model, self.config.distill
-        encode_key, loss_key = jax.random.split(key)
-        encoding = run_vae(model, weights, "encode", points, encode_key)
+        encode_key, loss_key = jax.random.split(inputs.key)
+        encoding = run_vae(model, weights, "encode", inputs.points, encode_key)
         student, slow, teacher = (
             point_denoiser(model, params, encoding.upper)
-            for params in (weights["student"], target["student"], weights["teacher"])
+            for params in (weights["student"], inputs.target["student"], weights["teacher"])
         )
         loss = distillation_loss(
             student,
@@ -182,7 +145,79 @@ class DistillStage(Stage):
         return loss, {}
 
 
-def stages(config: Config) -> list[Stage]:
-    """The stages that `config` has, in order. Without latent points there is nothing to distil."""
-    every = [VAEStage(config), PriorStage(config), DistillStage(config)]
-    return every if config.model.latents.point_level else [stage for stage in every[:2] if stage.networks]
+class ClassStage(Stage[Config]):
+    """A prior over the shape code, given the class. Everything below the code follows from it, as it is."""
+
+    name = "classes"
+    model_settings = ("classes",)
+
+    @property
+    def networks(self) -> set[str]:
+        return {"class_prior"}
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.config.model.classes
+
+    def validate(self, model: Model, unseen: np.ndarray) -> validation.Report:
+        shown = self.classes[: validation.SHAPES_SHOWN]
+        return {}, {name: model.sample(validation.SHAPES_SHOWN, label=name) for name in shown}
+
+    def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
+        model = self.config.model
+        code, slots = jnp.zeros((1, *model.latents.upper_shapes[0])), class_slots(model, jnp.zeros(1, jnp.int32))
+        return {"class_prior": UpperDenoiser(model).init(key, code, jnp.ones(1), slots)["params"]}
+
+    def loss(self, weights: Weights, inputs: Inputs) -> tuple[Array, Metrics]:
+        model, (encode_key, noise_key) = self.config.model, jax.random.split(inputs.key)
+        code = run_vae(model, weights, "encode", inputs.points, encode_key).upper.values[0]
+        code, labels = (jnp.repeat(rows, self.config.classes.draws, 0) for rows in (code, inputs.labels))
+        denoiser = upper_denoiser(model, weights["class_prior"], class_slots(model, labels))
+        return denoising_loss(denoiser, code, noise_key, power=1.0), {}
+
+
+class RefineStage(Stage[Config]):
+    """A copy of the student for the first step alone, which is where consistency distillation leaves stray points."""
+
+    name = "refine"
+    model_settings = ()
+
+    @property
+    def networks(self) -> set[str]:
+        return {"refined"}
+
+    @property
+    def rate_factors(self) -> dict[str, float]:
+        return {"critic": self.config.refine.critic_factor}
+
+    def validate(self, model: Model, unseen: np.ndarray) -> validation.Report:
+        return validation.samples(model, unseen, "consistency", 1)
+
+    def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
+        return {"refined": frozen["student"], "critic": frozen["teacher"]}
+
+    def loss(self, weights: Weights, inputs: Inputs) -> tuple[Array, Metrics]:
+        model, (encode_key, noise_key, loss_key) = self.config.model, jax.random.split(inputs.key, 3)
+        encoding = run_vae(model, weights, "encode", inputs.points, encode_key)
+        generator, teacher, critic = (
+            point_denoiser(model, weights[name], encoding.upper) for name in ("refined", "teacher", "critic")
+        )
+        noise = jax.random.normal(noise_key, encoding.points.shape, jnp.float32)
+        made = consistency_function(generator, noise, jnp.full(len(noise), STEPS, jnp.float32))
+        matching, denoising = matching_losses(made, teacher, critic, loss_key, self.config.refine.latest)
+        return matching + denoising, {"matching": matching, "critic": denoising}
+
+
+def stages(config: AnyConfig) -> list[Stage]:
+    """The stages that `config` has, in order."""
+    if isinstance(config, LilaRunConfig):
+        return [AutoencoderStage(config)]
+    latents = config.model.latents
+    wanted = {
+        VAEStage: True,
+        PriorStage: networks(config.model, "ddim"),
+        DistillStage: latents.point_level,
+        ClassStage: config.classes.steps and config.model.classes and latents.code_size,
+        RefineStage: config.refine.steps and latents.point_level,
+    }
+    return [stage(config) for stage, present in wanted.items() if present]

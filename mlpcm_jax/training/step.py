@@ -10,9 +10,9 @@ import optax
 from jax import Array
 from optax.contrib import MuonDimensionNumbers, muon
 
-from mlpcm_jax.generation import Weights
+from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.training.config import StageConfig
-from mlpcm_jax.training.stages import Metrics, Stage
+from mlpcm_jax.training.stage import Inputs, Metrics, Stage
 
 _MUON_SIZES = range(32, 257)
 
@@ -66,35 +66,38 @@ def initial_state(stage: Stage, frozen: Weights, points: Array) -> State:
     return State(zero, params, _direction(stage.settings).init(params), params, target, zero, zero)
 
 
-def _loss_and_gradient(stage: Stage, state: State, frozen: Weights, points: Array, key: Array) -> Any:
+def _loss_and_gradient(stage: Stage, state: State, frozen: Weights, batch: tuple[Array, Any], key: Array) -> Any:
     """((loss, metrics), gradient), averaged over `accumulate` parts of the batch."""
     parts = stage.settings.accumulate
 
-    def of(points: Array, key: Array) -> Any:
-        return jax.value_and_grad(
-            lambda params: stage.loss(frozen | params, state.target, points, key, state.step), has_aux=True
-        )(state.params)
+    def of(batch: tuple[Array, Any], key: Array) -> Any:
+        inputs = Inputs(*batch, key, state.step, state.target)
+        return jax.value_and_grad(lambda params: stage.loss(frozen | params, inputs), has_aux=True)(state.params)
 
     if parts == 1:
-        return of(points, key)
+        return of(batch, key)
 
-    def add(total: Any, part: tuple[Array, Array]) -> tuple[Any, None]:
+    def add(total: Any, part: tuple[Any, Array]) -> tuple[Any, None]:
         return optax.tree.add_scale(total, 1 / parts, of(*part)), None
 
     # A part is every `parts`-th shape, so each device keeps its own shapes.
-    points, keys = points.reshape(-1, parts, *points.shape[1:]).swapaxes(0, 1), jax.random.split(key, parts)
-    return jax.lax.scan(add, optax.tree.zeros_like(jax.eval_shape(of, points[0], key)), (points, keys))[0]
+    cut = jax.tree.map(lambda rows: rows.reshape(-1, parts, *rows.shape[1:]).swapaxes(0, 1), batch)
+    zero = optax.tree.zeros_like(jax.eval_shape(of, jax.tree.map(lambda rows: rows[0], cut), key))
+    return jax.lax.scan(add, zero, (cut, jax.random.split(key, parts)))[0]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def train_step(stage: Stage, state: State, frozen: Weights, points: Array) -> tuple[State, Metrics]:
+def train_step(stage: Stage, state: State, frozen: Weights, points: Array, labels: Any = None) -> tuple[State, Metrics]:
     """One update on a batch (B, N, 3). Its randomness depends on the seed and the step alone, so resuming is exact."""
     chex.assert_shape(points, (stage.settings.batch, stage.config.model.points, 3))
     settings, key = stage.settings, jax.random.fold_in(_key(stage, 1), state.step)
-    (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, points, key)
+    (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, (points, labels), key)
     norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
     direction, optimizer = _direction(settings).update(gradient, state.optimizer, state.params)
-    params = optax.tree.add_scale(state.params, rate, direction)
+    params = {
+        name: optax.tree.add_scale(network, rate * stage.rate_factors.get(name, 1), direction[name])
+        for name, network in state.params.items()
+    }
 
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     params, optimizer = optax.tree.where(finite, (params, optimizer), (state.params, state.optimizer))

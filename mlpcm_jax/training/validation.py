@@ -6,11 +6,11 @@ import numpy as np
 
 from mlpcm_jax import ops
 from mlpcm_jax.data.reading import Shape
-from mlpcm_jax.generation import Sampler
+from mlpcm_jax.inference.generation import Sampler
+from mlpcm_jax.inference.model import Model
 from mlpcm_jax.metrics import evaluate
-from mlpcm_jax.model import Model
 
-_SHAPES_SHOWN = 8
+SHAPES_SHOWN = 8
 
 Report = tuple[dict[str, float], dict[str, np.ndarray]]
 """Scores, and titled groups of clouds (B, N, 3) to draw."""
@@ -30,11 +30,11 @@ def reconstructions(model: Model, unseen: np.ndarray) -> Report:
         made["sketch"] = latents.frame.undo(np.asarray(latents.upper.places[-1]))
     scores = {f"validation_{name}_chamfer": float(ops.chamfer(clouds, unseen).mean()) for name, clouds in made.items()}
     frame = model.normalization.frame(unseen)
-    return scores, {name: frame.apply(clouds)[:_SHAPES_SHOWN] for name, clouds in ({"data": unseen} | made).items()}
+    return scores, {name: frame.apply(clouds)[:SHAPES_SHOWN] for name, clouds in ({"data": unseen} | made).items()}
 
 
 def samples(model: Model, unseen: np.ndarray, sampler: Sampler, steps: int) -> Report:
-    made = model.sample(max(len(unseen), _SHAPES_SHOWN), steps=steps, sampler=sampler)
+    made = model.sample(max(len(unseen), SHAPES_SHOWN), steps=steps, sampler=sampler)
     scores = {}
     if len(unseen) >= 2 and np.isfinite(made).all():
         found = evaluate(
@@ -46,4 +46,4 @@ def samples(model: Model, unseen: np.ndarray, sampler: Sampler, steps: int) -> R
             progress=False,
         )
         scores = {f"validation_{name}": value for name, value in found.items()}
-    return scores, {f"{sampler}, {steps} steps": made[:_SHAPES_SHOWN]}
+    return scores, {f"{sampler}, {steps} steps": made[:SHAPES_SHOWN]}

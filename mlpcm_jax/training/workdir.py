@@ -10,19 +10,18 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from mlpcm_jax import devices, schema
-from mlpcm_jax.generation import Weights
+from mlpcm_jax.inference.loading import weights_path
+from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.io.storage import write_bytes
-from mlpcm_jax.model import weights_path
-from mlpcm_jax.models.config import ModelConfig
-from mlpcm_jax.training.config import Config
-from mlpcm_jax.training.stages import Stage
+from mlpcm_jax.training.config import AnyConfig
+from mlpcm_jax.training.stage import Stage
 
 FORMAT_VERSION = 1
 # These may change between runs, as may the number of steps: the digest knows the shapes wherever they lie.
 _WHERE_DATA_LIES = ("data.path", "data.prepared_path", "data.memory_gb", "data.skip_damaged")
 
 
-def model_settings(stage: Stage, model: ModelConfig) -> dict[str, Any]:
+def model_settings(stage: Stage, model: Any) -> dict[str, Any]:
     """The settings of `model` that define the networks of `stage`."""
     flat = schema.flatten(model)
     return {f"model.{name}": value for name, value in flat.items() if name.split(".")[0] in stage.model_settings}
@@ -41,7 +40,7 @@ def weights_digest(weights: Weights) -> str:
     return digest.hexdigest()
 
 
-def describe_run(workdir: epath.Path, config: Config, validation: dict[str, Any]) -> None:
+def describe_run(workdir: epath.Path, config: AnyConfig, validation: dict[str, Any]) -> None:
     """Writes the resolved config and which shapes validate it, unless files of those names are someone else's."""
     files = {workdir / "config.json": dataclasses.asdict(config), workdir / "validation.json": validation}
     for path, content in files.items():

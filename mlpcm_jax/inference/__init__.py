@@ -1,0 +1,1 @@
+"""Trained models as users call them, their compiled graphs, and their files."""

@@ -1,0 +1,87 @@
+"""The preprocessing F of LiLa-Net: missing returns, ground, range and downsampling."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mlpcm_jax.lidar.ground import ground_mask
+from mlpcm_jax.schema import NonNegative, require
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Ranges are in metres, and 0 turns one off."""
+
+    ground: Literal["regions", "plane", "keep"] = "regions"
+    min_range: NonNegative = 1.0
+    """Points this near the origin are missing returns, or the vehicle itself."""
+    max_range: NonNegative = 50.0
+    """The radius of the upright cylinder that is kept."""
+
+    def __post_init__(self) -> None:
+        require(self.ground in ("regions", "plane", "keep"), f"ground must be regions, plane or keep: {self.ground!r}")
+        require(min(self.min_range, self.max_range) >= 0, "min_range and max_range must be at least 0")
+
+
+KEEP_ALL = Filters("keep", 0, 0)
+
+
+class Sweep(NamedTuple):
+    points: np.ndarray
+    """(M, 3), in the input's units."""
+    counts: dict[str, int]
+    """How many points were `given`, dropped as `missing`, `ground` or `far`, `left`, and `repeated` to fill M."""
+
+
+def looks_like_a_sweep(points: np.ndarray) -> bool:
+    """Whether (N, 3) is as a sensor sees a scene: many metres wide, flat, and dense only near the origin."""
+    returned = points[np.abs(points).sum(1) > 0]
+    if not len(returned):
+        return False
+    middle, far = np.quantile(np.hypot(returned[:, 0], returned[:, 1]), [0.5, 0.999])
+    return bool(far > 10 and far > 3 * middle and far > 2 * np.ptp(np.quantile(returned[:, 2], [0.01, 0.99])))
+
+
+def downsample(points: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
+    """(N, 3) -> (count, 3) at random, in their order. Too few points are all taken, and then repeated."""
+    rows = np.sort(np.random.default_rng(seed).choice(len(points), min(count, len(points)), replace=False))
+    return points[np.resize(rows, count)]
+
+
+def preprocess(
+    points: ArrayLike, count: int | None = 2048, filters: Filters | None = None, seed: int = 0, name: str = "the sweep"
+) -> Sweep:
+    """(N, 3) -> `count` of the points that pass `filters`, or with None all of them.
+
+    It warns of a sweep without ground or with too few points, and raises if none are left. `name` is for those
+    messages. The model normalises each cloud itself (Eq. 1), and undoes that on output.
+    """
+    cloud, filters = np.asarray(points), filters or Filters()
+    require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
+    require(count is None or count >= 1, f"the number of points must be at least 1, not {count}")
+    cloud = cloud.astype(np.result_type(cloud.dtype, np.float32), copy=False)
+    across = cloud[:, 0] ** 2 + cloud[:, 1] ** 2
+    squared = across + cloud[:, 2] ** 2
+    missing = ~np.isfinite(squared) | (squared < filters.min_range**2)
+    ground = np.zeros(len(cloud), bool)
+    if filters.ground != "keep":
+        ground[~missing] = ground_mask(cloud.compress(~missing, 0), filters.ground)
+    far = ~missing & ~ground & (across > (filters.max_range or np.inf) ** 2)
+    left = cloud.compress(~(missing | ground | far), 0)
+
+    dropped = {"missing": int(missing.sum()), "ground": int(ground.sum()), "far": int(far.sum())}
+    counts = {"given": len(cloud), **dropped, "left": len(left), "repeated": max(0, (count or 0) - len(left))}
+    require(
+        len(left) > 0,
+        f"no points of {name} are left: of {len(cloud):,}, {counts['missing']:,} are not finite or within "
+        f"{filters.min_range:g} of the origin, {counts['ground']:,} are ground and {counts['far']:,} are beyond "
+        f"{filters.max_range:g}. A sweep is in metres around its sensor",
+    )
+    if filters.ground != "keep" and not counts["ground"]:
+        warnings.warn(f"{name} has no ground, so none was removed. A sweep is in metres, with Z up", stacklevel=2)
+    if counts["repeated"]:
+        warnings.warn(f"{name} has {len(left):,} usable points, which are repeated to make {count:,}", stacklevel=2)
+    return Sweep(left if count is None else downsample(left, count, seed), counts)
