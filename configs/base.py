@@ -63,7 +63,7 @@ def get_config() -> ConfigDict:
             "normalization": "auto",  # "global", "per_shape", or the second if sizes or places differ widely.
             "mirror": "none",  # "x", "y" or "z": reflect half of the shapes along this axis.
             "stretch": 0.0,  # Scale each axis at random by up to this share.
-            "rotate": "none",  # "x", "y" or "z": turn each shape at random about this axis.
+            "rotate": "none",  # "x", "y", "z" or "any": turn each shape at random about this axis.
         },
         "model": {
             "points": 2048,  # Points a shape in training.

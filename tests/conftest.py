@@ -27,11 +27,34 @@ def tiny_config(**changes):
     """`smoke` cut down to what compiles fastest. In a name, `__` stands for a dot."""
     config = presets.load("smoke")
     config.data.builtin_shapes = 16
-    for stage in (config.vae, config.prior, config.distill):
+    for stage in (config.vae, config.prior, config.distill, config.classes, config.refine):
         stage.update(steps=8, batch=4, warmup=0)
+    config.classes.steps = config.refine.steps = 0
     config.report.update(log_every=2, checkpoints=4, pictures=0)
     config.update_from_flattened_dict({name.replace("__", "."): value for name, value in changes.items()})
     return config
+
+
+def tiny_lila(variants="ss4", **changes):
+    config = presets.load(f"lila:cpu,objects,{variants}")
+    config.data.update(path="builtin", builtin_shapes=16)
+    config.model.update(points=32, input_points=64)
+    config.autoencoder.update(steps=8, batch=4, warmup=0, optimizer="adam")
+    config.report.update(log_every=2, checkpoints=2, pictures=0)
+    config.update_from_flattened_dict({name.replace("__", "."): value for name, value in changes.items()})
+    return config
+
+
+def street(random, count=30_000, slope=0.0, height=1.7):
+    """A sweep of a road that climbs along +X, with a wall and a car; and which of its points are ground."""
+    reach, angle = 3 * 15 ** random.random(count) ** 1.5, random.uniform(0, 2 * np.pi, count)
+    x, y, rise = reach * np.cos(angle), reach * np.sin(angle), np.zeros(count)
+    kind = random.choice(3, count, p=[0.6, 0.3, 0.1])
+    wall, car = kind == 1, kind == 2
+    y[wall], rise[wall] = 9.0, random.uniform(0.3, 3, wall.sum())
+    x[car], y[car], rise[car] = random.uniform([5, -4, 0.4], [9, -2, 1.5], (car.sum(), 3)).T
+    z = slope * np.maximum(x - 5, 0) + rise - height + random.normal(0, 0.02, count)
+    return np.stack([x, y, z], -1).astype(np.float32), kind == 0
 
 
 def logged(workdir, stage, name):

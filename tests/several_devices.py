@@ -10,7 +10,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 import numpy as np
-from conftest import tiny_config
+from conftest import tiny_config, tiny_lila
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -60,7 +60,7 @@ def training(workdir):
     assert train_step._cache_size() == 3
     # Only gradients and metrics cross devices: sums whose total size is that of the parameters.
     for stage in stages(check(tiny_config(prior__batch=8, prior__accumulate=2))):
-        state, frozen, points = step_arguments(stage, model.weights, devices.everywhere().mesh)
+        state, frozen, points, _ = step_arguments(stage, model.weights, devices.everywhere().mesh)
         compiled = train_step.lower(stage, state, frozen, points).compile()
         assert collectives(compiled) == {"all-reduce"}
         results = " ".join(re.findall(r"= (.*?) all-reduce[-a-z]*\(", compiled.as_text()))
@@ -69,6 +69,10 @@ def training(workdir):
     numbers = devices.split(np.arange(8, dtype=np.int32))
     sampler = generate.lower(model.config, model.weights, np.zeros(2, np.uint32), numbers, "consistency", 2).compile()
     assert not collectives(sampler)
+
+
+def lila(workdir):
+    mj.train(tiny_lila(autoencoder__steps=2), workdir)
 
 
 def scoring(port, process):
@@ -81,4 +85,4 @@ def scoring(port, process):
 
 
 if __name__ == "__main__":
-    {"operations": operations, "training": training, "scoring": scoring}[sys.argv[1]](*sys.argv[2:])
+    {"operations": operations, "training": training, "lila": lila, "scoring": scoring}[sys.argv[1]](*sys.argv[2:])

@@ -10,7 +10,7 @@ from conftest import ROOT
 from matplotlib.image import imread
 
 import mlpcm_jax as mj
-from mlpcm_jax.cli import hosts, main
+from mlpcm_jax.cli import _COMMANDS, hosts, main
 from mlpcm_jax.data import procedural
 
 
@@ -32,7 +32,7 @@ def test_from_a_folder_to_new_shapes(tmp_path):
     assert shapes.mean() == pytest.approx(500, abs=10)
     assert 5 < shapes.std() < 40
     assert json.loads((tmp_path / "run/config.json").read_text())["seed"] == 1
-    for stage in ("vae", "prior", "distill"):
+    for stage in ("vae", "prior", "distill", "refine"):
         folder = tmp_path / "run" / stage
         assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["120", "90"]
         assert next(folder.glob("tensorboard/events*")).stat().st_size > 1000
@@ -63,6 +63,17 @@ def test_sample_writes_what_the_api_returns_and_overwrites_nothing(tmp_path, mon
         ("train --config=configs/none.py --workdir=run", "neither a config file nor a preset"),
         ("sample --steps=20", "from 1 to 8"),
         ("sample --count=0", "at least 1"),
+        ("sample --model=lila", "this needs a shape generator"),
+        ("sample --label=sofa", "no classes to choose from"),
+        ("sample --points=0", "points must be"),
+        ("edit vary missing.ply", "missing.ply"),
+        ("mesh missing.ply", "missing.ply"),
+        ("view missing.ply", "missing.ply"),
+        ("reconstruct nowhere", "nowhere does not exist"),
+        ("embed nowhere --model=chair", "this needs a LiDAR autoencoder"),
+        ("export program --steps=9", "from 1 to 8"),
+        ("train --config=lila:ss5 --workdir=run", "not 'ss5'"),
+        ("sample --model=hf://nobody", "must have the form"),
         ("sample --model=run", "not a file, a workdir or a shipped model"),
     ],
 )
@@ -74,14 +85,14 @@ def test_a_mistake_gets_one_line_and_leaves_no_files(line, message, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-def test_benchmark_reports_every_operation_and_the_model(capsys, monkeypatch):
-    monkeypatch.setattr("mlpcm_jax.benchmark.timing._SECONDS", 0)
-    monkeypatch.setattr("mlpcm_jax.benchmark.timing._FEWEST_CALLS", 1)
-    main(["benchmark", "--only", "ops", "model", "--batch=1", "--json"])
-    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    for word in ("FPS", "kNN", "Chamfer", "Voxelise", "Devoxelise", "Interpolate"):
-        assert any(word in row["name"] and "XLA" in row["others"] for row in rows)
-    assert {"chair: denoiser, batch 1", "chair: sample(1, steps=4)"} <= {row["name"] for row in rows}
+@pytest.mark.parametrize("command", [*_COMMANDS, "edit vary", "edit interpolate", "edit complete", "edit upsample"])
+def test_help_explains_every_flag(command, monkeypatch):
+    shown = []
+    monkeypatch.setattr(argparse.ArgumentParser, "print_help", lambda parser: shown.append(parser))
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    assert [action.dest for action in shown[0]._actions if not action.help and action.dest != "edit"] == []
+    assert shown[0].format_help()
 
 
 def test_importing_changes_no_jax_setting():

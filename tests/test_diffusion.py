@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 from mlpcm_jax.diffusion import consistency, schedule, solvers
+from mlpcm_jax.diffusion.matching import matching_losses
 
 MEAN, STD = 1.5, 0.5
 KEYS = jax.random.split(jax.random.key(0), 20)
@@ -119,3 +120,28 @@ def test_a_distilled_student_does_in_one_step_what_its_teacher_does_in_many(solv
     many_steps = solvers.sample(teacher, keys, (1,), solver, intervals)
     assert jnp.abs(consistency.sample(teacher, keys, (1,), (1000.0,)) - many_steps).mean() > 0.8
     assert jnp.abs(consistency.sample(student(params), keys, (1,), (1000.0,)) - many_steps).mean() < 0.08
+
+
+def test_matching_pushes_gaussian_samples_along_the_kl_gradient():
+    """With exact denoisers of N(m, 1) and N(0, 1), samples are pushed towards 0, and at m = 0 not at all."""
+
+    def exact(mean):
+        def v(noisy, time):
+            alpha, sigma = schedule.scales(time, noisy)
+            clean = mean + alpha * (noisy - alpha * mean)
+            return (alpha * noisy - clean) / sigma
+
+        return v
+
+    def gradient(mean):
+        def loss(shift):
+            made = shift + jax.random.normal(jax.random.key(0), (64, 50, 3))
+            return matching_losses(made, exact(0.0), exact(mean), jax.random.key(1), 300.0)
+
+        return np.array(jax.jacobian(loss)(mean))
+
+    assert gradient(0.0) == pytest.approx([0, 0], abs=1e-5)
+    (up, critic), (down, _) = gradient(0.2), gradient(-0.2)
+    assert up > 0.05
+    assert down == pytest.approx(-up, rel=0.05)
+    assert critic == 0

@@ -19,8 +19,8 @@ def chair():
     return mj.load("chair")
 
 
-def test_the_shipped_file_is_small():
-    assert (ROOT / "mlpcm_jax/shipped/chair.safetensors").stat().st_size <= 16e6
+def test_the_shipped_files_are_small():
+    assert max(file.stat().st_size for file in ROOT.glob("mlpcm_jax/shipped/*.safetensors")) <= 16e6
 
 
 @pytest.mark.parametrize(("sampler", "steps"), [(None, None), (None, 1), ("ddim", 12), ("heun", 10), ("ddpm", 50)])

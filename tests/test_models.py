@@ -19,6 +19,7 @@ from mlpcm_jax.models.layers import Linear
 from mlpcm_jax.models.priors import PointDenoiser
 from mlpcm_jax.models.vae import VAE
 from mlpcm_jax.training.config import check
+from mlpcm_jax.training.stage import Inputs
 from mlpcm_jax.training.stages import stages
 from mlpcm_jax.training.step import initial_state, train_step
 
@@ -99,7 +100,7 @@ def trace_all_stages(config):
         trained = jax.eval_shape(stage.init, weights, points, KEY)
         assert trained.keys() == stage.networks
         weights |= trained
-        loss, metrics = jax.eval_shape(stage.loss, weights, trained, points, KEY, 0)
+        loss, metrics = jax.eval_shape(stage.loss, weights, Inputs(points, None, KEY, 0, trained))
         assert (loss.shape, loss.dtype) == ((), jnp.float32)
         names |= metrics.keys()
     return weights, names

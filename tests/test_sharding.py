@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from conftest import ROOT, logged, tiny_config
+from conftest import ROOT, logged, tiny_config, tiny_lila
 
 import mlpcm_jax as mj
 
@@ -32,6 +32,18 @@ def test_training_does_not_depend_on_the_device_count(tmp_path):
         assert logged(tmp_path / "four", stage, "loss") == pytest.approx(
             logged(tmp_path / "one", stage, "loss"), rel=1e-2
         )
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it compares with float32 on a CPU")
+def test_batch_norm_sees_the_whole_batch(tmp_path):
+    """Each of four devices holds one cloud, whose own statistics would be far from the batch's."""
+    on_four_devices("lila", tmp_path / "four")
+    four, one = mj.load(tmp_path / "four"), mj.train(tiny_lila(autoencoder__steps=2), tmp_path / "one")
+    losses = [logged(tmp_path / name, "autoencoder", "loss") for name in ("four", "one")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    for layer, statistics in one.weights["statistics"].items():
+        wanted, found = (jax.tree.leaves(tree)[1] for tree in (statistics, four.weights["statistics"][layer]))
+        assert np.abs(found - wanted).mean() < 0.01 * wanted.mean()
 
 
 def test_two_hosts_score_as_one_does():

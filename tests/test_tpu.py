@@ -41,7 +41,7 @@ def test_paper_size_steps_and_sampler_export(chip, count):
     weights = {}
     with use_abstract_mesh(mesh):
         for stage in stages(config):
-            state, frozen, points = step_arguments(stage, weights, mesh)
+            state, frozen, points, _ = step_arguments(stage, weights, mesh)
             exports(train_step, stage, state, frozen, points)
             weights = frozen | state.params
         numbers = jax.ShapeDtypeStruct((count,), jnp.int32, sharding=points.sharding)

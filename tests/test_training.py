@@ -170,13 +170,13 @@ def test_a_time_limit_saves_and_the_run_goes_on(finished, tmp_path):
 
 def test_accumulated_parts_give_the_whole_batch_s_gradient(random):
     class Quadratic(VAEStage):
-        def loss(self, weights, target, points, key, step):
-            return ((points - weights["w"]) ** 2).mean(), {}
+        def loss(self, weights, inputs):
+            return ((inputs.points - weights["w"]) ** 2).mean(), {}
 
     points = random.normal(size=(4, 5, 3)).astype(np.float32)
     state = State(0, {"w": np.ones(3, np.float32)}, None, {}, {}, 0, 0)
     (loss, _), gradient = _loss_and_gradient(
-        Quadratic(check(tiny_config(vae__accumulate=2))), state, {}, points, jax.random.key(0)
+        Quadratic(check(tiny_config(vae__accumulate=2))), state, {}, (points, None), jax.random.key(0)
     )
     np.testing.assert_allclose(loss, ((points - 1) ** 2).mean(), rtol=1e-5)
     np.testing.assert_allclose(gradient["w"], 2 * (1 - points.mean((0, 1))) / 3, rtol=1e-5)

@@ -1,34 +1,46 @@
-"""The denoiser and sampling, at the shipped model's size and at the paper's."""
+"""The networks: denoising, sampling, each training step, and LiLa-Net."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mlpcm_jax import presets
+from mlpcm_jax import devices, presets
 from mlpcm_jax.benchmark.operations import chairs
-from mlpcm_jax.benchmark.timing import Row, milliseconds
+from mlpcm_jax.benchmark.timing import Row, least_milliseconds, milliseconds, require_close
 from mlpcm_jax.data.normalization import Normalization
-from mlpcm_jax.inference import generation
-from mlpcm_jax.inference.generation import Weights
+from mlpcm_jax.inference import generation, lila
+from mlpcm_jax.inference.lila import LilaModel
 from mlpcm_jax.inference.model import Model
+from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.models.hierarchy import Upper
-from mlpcm_jax.training.config import check
+from mlpcm_jax.models.layers import compute_type
+from mlpcm_jax.training import estimate
+from mlpcm_jax.training.config import AnyConfig, check
 from mlpcm_jax.training.stages import stages
+from mlpcm_jax.training.step import initial_state, train_step
+
+_BFLOAT16_ERROR = 0.1
 
 
-def untrained(preset: str) -> Model:
-    """A preset's networks with random weights, which take as long as trained ones."""
-    config, random = check(presets.load(preset)), np.random.default_rng(0)
+def _random_weights(config: AnyConfig) -> Weights:
+    """They take as long as trained ones."""
     shapes: Weights = {}
     for stage in stages(config):
         shapes |= jax.eval_shape(stage.init, shapes, jnp.zeros((1, config.model.points, 3)), jax.random.key(0))
-    weights = jax.tree.map(lambda leaf: 0.02 * random.standard_normal(leaf.shape, np.float32), shapes)
-    return Model(config.model, Normalization("global", (0, 0, 0), 0.2), weights)
+    random = np.random.default_rng(0)
+    return jax.tree.map(lambda leaf: 0.02 * random.standard_normal(leaf.shape, np.float32), shapes)
+
+
+def untrained(preset: str) -> Model:
+    config = check(presets.load(preset))
+    return Model(config.model, Normalization("global", (0, 0, 0), 0.2), _random_weights(config))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -36,18 +48,57 @@ def _denoise(config: ModelConfig, weights: Weights, noisy: Array, upper: Upper) 
     return generation.point_denoiser(config, weights["teacher"], upper)(noisy, jnp.full(len(noisy), 500.0))
 
 
+def _network_row(name: str, graph: Any, config: Any, *arguments: Any) -> Row:
+    """`graph(config, *arguments)` against plain XLA in float32, where that is not what it runs already."""
+    compiled, others = graph.lower(config, *arguments).compile(), {}
+    if jax.default_backend() != "cpu":
+        plain = dataclasses.replace(config, implementation="xla", precision="float32")
+        require_close(name, compiled(*arguments), graph(plain, *arguments), _BFLOAT16_ERROR)
+        others["float32 XLA"] = milliseconds(graph, plain, *arguments)
+    least = least_milliseconds(estimate.flops(compiled), compute_type(config.precision))
+    return Row(name, milliseconds(compiled, *arguments), others, least)
+
+
 def model_rows(name: str, model: Model, batch: int, steps: tuple[int, ...]) -> Iterator[Row]:
     """Sampling is timed through `Model.sample`, so it includes the upper priors, decoding and the copy to the host."""
+    one = model.encode(chairs(1, model.config.sampling.points))[:2]
     for count in sorted({1, batch}):
-        if "teacher" in model.weights:
-            noisy, upper = jax.tree.map(
-                lambda rows, count=count: jnp.repeat(rows, count, 0),
-                model.encode(chairs(1, model.config.sampling.points))[:2],
-            )
-            yield Row(
-                f"{name}: denoiser, batch {count}",
-                milliseconds(_denoise, model.config, model.weights, noisy, upper),
-                {},
-            )
+        noisy, upper = jax.tree.map(functools.partial(jnp.repeat, repeats=count, axis=0), one)
+        row = _network_row(f"{name}: denoiser, batch {count}", _denoise, model.config, model.weights, noisy, upper)
+        yield row
         for number in steps:
-            yield Row(f"{name}: sample({count}, steps={number})", milliseconds(model.sample, count, 0, number), {})
+            time = milliseconds(model.sample, count, 0, number)
+            yield Row(f"{name}: sample({count}, steps={number})", time, {}, number * (row.least or 0))
+
+
+def training_rows(preset: str, batches: dict[str, int]) -> Iterator[Row]:
+    """A step of each stage, at the preset's batch unless `batches` gives that stage another."""
+    settings = presets.load(preset)
+    for name, batch in batches.items():
+        settings[name].batch = batch
+    config = check(settings)
+    weights, frozen = devices.replicate(_random_weights(config)), {}  # type: ignore[var-annotated]
+    for stage in stages(config):
+        points = devices.split(np.asarray(5 * chairs(stage.settings.batch, config.model.points)))
+        states = [devices.replicate(initial_state(stage, frozen, points))]
+        compiled = train_step.lower(stage, states[0], frozen, points).compile()
+
+        def step(states: list = states, compiled: Any = compiled, arguments: tuple = (frozen, points)) -> Array:
+            states[0], metrics = compiled(states[0], *arguments)  # The state is donated, so each call makes the next.
+            return metrics["loss"]
+
+        name = f"{preset}: {stage.name} step, batch {stage.settings.batch}"
+        if not np.isfinite(step()):
+            raise FloatingPointError(f"{name}: the loss is not finite")
+        least = least_milliseconds(estimate.flops(compiled), compute_type(config.model.precision))
+        yield Row(name, milliseconds(step), {}, least, estimate.gibibytes(compiled))
+        frozen = frozen | {network: weights[network] for network in stage.networks & weights.keys()}
+
+
+def lila_rows(model: LilaModel) -> Iterator[Row]:
+    """The network on arrays that are on the device, as its peer was timed, and then from NumPy to NumPy."""
+    for batch, points in ((1, 777), (1, 2048), (1, 20_000), (32, 2048)):
+        clouds, name = chairs(batch, points), f"LiLa-Net {model.config.skips}, {batch} × {points}"
+        row = _network_row(name, lila.reconstruct, model.config, model.weights, clouds)
+        yield row
+        yield Row(f"{name}, reconstruct()", milliseconds(model.reconstruct, np.asarray(clouds)), {}, row.least)

@@ -6,40 +6,73 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-import mlpcm_jax as mj
-from mlpcm_jax.benchmark import Row, model_rows, operation_rows
-from mlpcm_jax.benchmark.models import untrained
+from mlpcm_jax import LilaModel, Model
+from mlpcm_jax.benchmark import h100, models, operations
+from mlpcm_jax.benchmark.timing import Row
+from mlpcm_jax.cli import sampling
+from mlpcm_jax.inference.loading import load_as
 from mlpcm_jax.schema import require
 
-_GROUPS = ("ops", "model", "paper")
+_GROUPS = {
+    "ops": "the operations",
+    "scoring": "all-pairs CD and EMD",
+    "model": "sampling from --model",
+    "lila": "LiLa-Net",
+    "paper": "sampling at the paper's size",
+    "training": "a step of each stage",
+}
+
+
+def _rows(groups: Sequence[str], name: str, batch: int) -> Iterator[Row]:
+    on_cpu = jax.default_backend() == "cpu"  # It needs seconds for one shape of the paper's size.
+    model = load_as(Model, name) if "model" in groups else None
+    require(not model or "student" in model.weights, f"{name} has no few-step student to time yet")
+    if "ops" in groups:
+        yield from operations.operation_rows(batch)
+    if "scoring" in groups:
+        yield from operations.scoring_rows()
+    if model:
+        yield from models.model_rows(name, model, batch, (1, 2, 4))
+    if "lila" in groups:
+        yield from models.lila_rows(load_as(LilaModel, "lila"))
+    if "paper" in groups:
+        yield from models.model_rows("paper size", models.untrained("shapenet"), 1 if on_cpu else batch, (4,))
+    if "training" in groups:
+        for preset in ("compact:cpu", "lila:cpu") if on_cpu else ("compact", "lila"):
+            yield from models.training_rows(preset, {})
+        if not on_cpu:
+            yield from models.training_rows("shapenet", {"vae": max(1, batch // 4), "prior": batch, "distill": batch})
+
+
+def _line(row: Row, figures: h100.Figures | None) -> str:
+    others = dict(row.others)
+    if figures and figures.milliseconds:
+        others[f"{figures.peer} on an H100"] = figures.milliseconds
+    parts = [f"{name} {time:.4g} ({time / row.ours:.1f}x)" for name, time in others.items()]
+    if figures:
+        parts.append(f"H100 target {figures.target:.4g} ({'met' if row.ours <= figures.target else 'missed'})")
+    if row.gibibytes:
+        parts.append(f"{row.gibibytes:.3g} GiB")
+    return f"{row.name:50}{row.ours:9.4g}{(row.least or 0) / row.ours:6.0%}   {'   '.join(parts)}".rstrip()
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add = parser.add_argument
-    add("--only", nargs="+", choices=_GROUPS, default=_GROUPS, help="the operations, --model, or the paper's networks")
-    add("--model", default="chair", help="a shipped model, a .safetensors file or a workdir (default: %(default)s)")
+    groups = "; ".join(f"{name}: {what}" for name, what in _GROUPS.items())
+    add("--only", nargs="+", choices=_GROUPS, default=list(_GROUPS), metavar="GROUP", help=f"{groups} (default: all)")
+    sampling.add_model(parser)
     add("--batch", type=int, help="clouds in the batched rows (default: 128, or 32 on a CPU)")
     add("--json", action="store_true", help="print one JSON object a row")
     flags = parser.parse_args(arguments)
     on_cpu = jax.default_backend() == "cpu"
     batch = (32 if on_cpu else 128) if flags.batch is None else flags.batch
     require(batch >= 1, f"--batch must be at least 1, not {batch}")
-    model = mj.load(flags.model) if "model" in flags.only else None
-
-    def rows() -> Iterator[Row]:
-        if "ops" in flags.only:
-            yield from operation_rows(batch)
-        if model is not None:
-            yield from model_rows(flags.model, model, batch, (1, 4))
-        if "paper" in flags.only:  # A CPU needs seconds for one shape of this size.
-            yield from model_rows("paper size", untrained("shapenet"), 1 if on_cpu else batch, (4,))
 
     device = f"{jax.devices()[0].device_kind}, jax {jax.__version__}"
     if not flags.json:
-        print(f"{device}. Median milliseconds; in brackets, how many times faster this library is.")
-    for row in rows():
-        others = "".join(f"   {name} {time:.4g} ({time / row.ours:.1f}x)" for name, time in row.others.items())
-        line = (
-            json.dumps({"device": device, **row._asdict()}) if flags.json else f"{row.name:44}{row.ours:10.4g}{others}"
-        )
-        print(line, flush=True)
+        print(f"{device}. Median milliseconds, and the share of this device's limit.")
+        print("Then the peers' milliseconds, and in brackets how many times faster this library is.")
+    for row in _rows(flags.only, flags.model, batch):
+        figures = None if on_cpu else h100.FIGURES.get(row.name)
+        record = {"device": device, **row._asdict(), "h100": figures and figures._asdict()}
+        print(json.dumps(record) if flags.json else _line(row, figures), flush=True)

@@ -47,5 +47,5 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         probe = linear_svm(latents[train], labels[train], latents[test], labels[test])
         print(
             f"linear SVM: {probe.accuracy:.2%} of {test.sum():,} {unseen} shapes in {len(set(labels))} classes "
-            f"(C = {probe.c:g}, chosen on {train.sum():,} training shapes)"
+            f"(C = {probe.c:g}, chosen at {probe.cross_validated:.2%} on {train.sum():,} training shapes)"
         )

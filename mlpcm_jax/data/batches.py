@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from mlpcm_jax.data.config import DataConfig
 from mlpcm_jax.data.normalization import Normalization
@@ -33,7 +34,9 @@ class Batches:
         if config.mirror != "none":
             factors[:, "xyz".index(config.mirror)] *= random.choice([-1, 1], batch)
         turns = np.tile(np.eye(3), (batch, 1, 1))
-        if config.rotate != "none":
+        if config.rotate == "any":
+            turns = Rotation.from_quat(random.normal(size=(batch, 4))).as_matrix()
+        elif config.rotate != "none":
             i, j = np.delete(np.arange(3), "xyz".index(config.rotate))
             angle = random.uniform(0, 2 * np.pi, batch)
             turns[:, i, i] = turns[:, j, j] = np.cos(angle)

@@ -23,7 +23,7 @@ class DataConfig:
     normalization: Literal["auto", "global", "per_shape", "sphere"]
     mirror: Literal["none", "x", "y", "z"]
     stretch: Rate
-    rotate: Literal["none", "x", "y", "z"]
+    rotate: Literal["none", "x", "y", "z", "any"]
     hold_out: Literal["shapes", "drives"] = "shapes"
 
     def __post_init__(self) -> None:

@@ -52,7 +52,9 @@ def _student(config: ModelConfig, weights: Weights, upper: Upper) -> schedule.De
     def denoise(noisy: Array, time: Array) -> Array:
         params = weights["student"]
         if "refined" in weights:
-            params = jax.tree.map(functools.partial(jnp.where, (time >= schedule.STEPS).all()), weights["refined"], params)
+            params = jax.tree.map(
+                functools.partial(jnp.where, (time >= schedule.STEPS).all()), weights["refined"], params
+            )
         return point_denoiser(config, params, upper)(noisy, time)
 
     return denoise

@@ -19,6 +19,8 @@ class Probe(NamedTuple):
     accuracy: float
     """On the test shapes, as a fraction."""
     c: float
+    cross_validated: float
+    """The accuracy at `c` on held-out training shapes, by which to choose between encoders. NaN without enough."""
 
 
 def linear_svm(train: np.ndarray, train_labels: np.ndarray, test: np.ndarray, test_labels: np.ndarray) -> Probe:
@@ -31,10 +33,10 @@ def linear_svm(train: np.ndarray, train_labels: np.ndarray, test: np.ndarray, te
         train, test, kernel = train @ train.T, test @ train.T, "precomputed"
     folds = min(_FOLDS, sizes.min())
     if folds < 2:  # Too few shapes to choose by.
-        machine = SVC(C=_PENALTIES[-1], kernel=kernel).fit(train, train_labels)
+        machine, held_out = SVC(C=_PENALTIES[-1], kernel=kernel).fit(train, train_labels), np.nan
     else:
         splitter = StratifiedKFold(folds, shuffle=True, random_state=0)
         with parallel_config("threading"):
             search = GridSearchCV(SVC(kernel=kernel), {"C": _PENALTIES}, cv=splitter, n_jobs=2)
-            machine = search.fit(train, train_labels).best_estimator_
-    return Probe(float(machine.score(test, test_labels)), machine.C)
+            machine, held_out = search.fit(train, train_labels).best_estimator_, search.best_score_
+    return Probe(float(machine.score(test, test_labels)), machine.C, float(held_out))

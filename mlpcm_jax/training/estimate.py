@@ -24,20 +24,23 @@ def step_arguments(
     return replicated(initial_state.eval_shape(stage, replicated(frozen), points)), replicated(frozen), points, labels
 
 
+def gibibytes(compiled: Any) -> float:
+    """The memory that a compiled program needs on each device."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return (held - memory.alias_size_in_bytes) / 2**30
+
+
+def flops(compiled: Any) -> float:
+    """A lower bound for each device: XLA counts the body of a loop once, and nothing inside a kernel."""
+    return max(0.0, compiled.cost_analysis().get("flops", 0.0))
+
+
 def describe(stage: Stage, state: State, *arguments: Any) -> str:
     compiled = train_step.lower(stage, state, *arguments).compile()
-    memory: Any = compiled.memory_analysis()
-    size = (
-        memory.argument_size_in_bytes
-        + memory.output_size_in_bytes
-        + memory.temp_size_in_bytes
-        - memory.alias_size_in_bytes
-    )
-    cost: Any = compiled.cost_analysis()
-    # XLA counts the body of a loop once, and nothing inside a kernel.
-    flops = cost["flops"] * stage.settings.accumulate
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     return (
         f"{stage.name}: {parameters:,} parameters, {stage.settings.steps:,} steps of {stage.settings.batch} shapes; "
-        f"a device needs {size / 2**30:.3g} GiB, and at least {flops / 1e9:,.2f} GFLOP a step"
+        f"a device needs {gibibytes(compiled):.3g} GiB, "
+        f"and at least {flops(compiled) * stage.settings.accumulate / 1e9:,.2f} GFLOP a step"
     )
