@@ -53,7 +53,8 @@ def skips(flags: argparse.Namespace) -> Iterator[str]:
         clouds, size = unseen(flags, model), sum(leaf.size for leaf in jax.tree.leaves(model.weights["lila"]))
         random = model.reconstruct(clouds, np.random.default_rng(0).normal(size=LATENT_SIZE))
         time = milliseconds(model.reconstruct, clouds[0])
-        yield f"{variant} | {size:,} | {time:.3g} | {errors(clouds, model.reconstruct(clouds))} | {errors(clouds, random)}"
+        own = model.reconstruct(clouds)
+        yield f"{variant} | {size:,} | {time:.3g} | {errors(clouds, own)} | {errors(clouds, random)}"
 
 
 def sizes(flags: argparse.Namespace) -> Iterator[str]:
@@ -62,7 +63,8 @@ def sizes(flags: argparse.Namespace) -> Iterator[str]:
     for points in (2048, 8192, 20_000):
         model = train(flags, f"ss4,{points}", "ss4" if flags.cpu or points == 2048 else "")
         clouds = unseen(flags, model)
-        yield f"{points:,} | {milliseconds(model.reconstruct, clouds[0]):.3g} | {errors(clouds, model.reconstruct(clouds))}"
+        time = milliseconds(model.reconstruct, clouds[0])
+        yield f"{points:,} | {time:.3g} | {errors(clouds, model.reconstruct(clouds))}"
 
 
 def shares(flags: argparse.Namespace) -> Iterator[str]:

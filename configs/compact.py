@@ -35,7 +35,7 @@ def get_config(device: str = "gpu") -> ConfigDict:
     config.distill.update(shared, steps=8_000, learning_rate=1e-3, solver="heun", intervals=12, time_power=2.0)
     config.distill.update(huber=0.02, target_ema=0.0)
     config.classes.update(shared, steps=4_000)
-    config.refine.update(batch=64, optimizer="muon", steps=4_000)
+    config.refine.update(batch=64, optimizer="muon", steps=4_000, learning_rate=5e-4, critic_factor=4.0)
 
     if device == "cpu":  # A quarter of the points and of the batch, one level, and no voxels.
         model.points = 512
@@ -43,6 +43,6 @@ def get_config(device: str = "gpu") -> ConfigDict:
         model.denoiser.update(group_widths=((32, 64),), up_widths=((96,),))
         config.vae.batch = config.prior.batch = config.distill.batch = config.classes.batch = 16
         config.refine.batch = 8
-        config.prior.steps = 28_000
+        config.prior.steps = 48_000
         config.report.validation_shapes = 64
     return config

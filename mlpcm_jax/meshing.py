@@ -11,6 +11,7 @@ import numpy as np
 import trimesh
 from numpy.typing import ArrayLike
 from scipy import ndimage, sparse
+from scipy.sparse import csgraph
 from scipy.spatial import KDTree
 from skimage.measure import marching_cubes
 
@@ -19,13 +20,14 @@ from mlpcm_jax.lidar import downsample
 from mlpcm_jax.schema import require
 
 FORMATS = ("glb", "obj", "stl", "ply")
-_NEIGHBOURS = 16
-_MOST_POINTS, _MOST_CELLS = 30_000, 256
-# Lengths are in units of the usual distance to the farthest of those neighbours.
+_NEIGHBOURS, _PASSES, _SMOOTHING = 16, 2, 30
+_MOST_POINTS, _MOST_CELLS, _SPLAT_VALUES = 30_000, 224, 2**19
+# Lengths, in units of the usual distance to the farthest of those neighbours.
 _CELL, _THINNEST, _WIDEST = 0.16, 0.13, 0.6
-_STRAY, _PASSES, _SMOOTHING = 1.2, 2, 30
-_LEVEL, _SMALLEST_PIECE = 0.36, 0.004
-_SPLAT_VALUES = 2**19
+_STRAY, _BRIDGED = 1.2, (0.4, 2.2)
+_LEVEL = 0.31  # Of a field that is 1 on the surface.
+_PINHOLE = 7  # Cells across.
+_SMALLEST_PIECE = 0.003  # Of the largest one's volume.
 
 
 class Mesh(NamedTuple):
@@ -80,10 +82,28 @@ def _field(centres: np.ndarray, matrices: np.ndarray, weights: np.ndarray, reach
     return field.reshape(shape)
 
 
+def _bridges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """More ellipsoids along the long edges of a spanning tree, so that a thinly sampled leg stays in one piece."""
+    lengths, others = KDTree(centres).query(centres, min(_NEIGHBOURS, len(centres)))
+    pairs = np.repeat(np.arange(len(centres)), others.shape[1]), others.ravel()
+    edges = csgraph.minimum_spanning_tree(sparse.csr_array((lengths.ravel(), pairs))).tocoo()
+    long = (edges.data > _BRIDGED[0]) & (edges.data < _BRIDGED[1])
+    start, end = centres[edges.row[long]], centres[edges.col[long]]
+    axes = np.linalg.eigh((end - start)[:, :, None] * (end - start)[:, None])[1]
+    places = np.concatenate([start + share * (end - start) for share in (0.2, 0.5, 0.8)])
+    return places, np.tile(axes / [_THINNEST, _THINNEST, _BRIDGED[0]], (3, 1, 1))
+
+
+def _enclosed(air: np.ndarray) -> np.ndarray:
+    regions = ndimage.label(air)[0]
+    return air & (regions != regions[0, 0, 0])
+
+
 def _solid(inside: np.ndarray) -> np.ndarray:
-    """Without cavities, and without crumbs around stray points."""
-    air = ndimage.label(~inside)[0]
-    pieces = ndimage.label(air != air[0, 0, 0])[0]
+    """Without cavities, even those that a pinhole opens, and without crumbs around stray points."""
+    roomy = ~ndimage.maximum_filter(inside, _PINHOLE)
+    inside = inside | ndimage.maximum_filter(_enclosed(roomy), _PINHOLE)
+    pieces = ndimage.label(inside | _enclosed(~inside))[0]
     sizes = np.bincount(pieces.ravel())
     sizes[0] = 0
     return (sizes > _SMALLEST_PIECE * sizes.max())[pieces]
@@ -113,14 +133,14 @@ def mesh(points: ArrayLike) -> Mesh:
     scaled = (cloud - origin) / unit
     for _ in range(_PASSES):
         scaled, matrices = _ellipsoids(scaled, scaled[index])
-    centres, matrices = scaled[kept], matrices[kept]
+    centres, matrices = map(np.concatenate, zip((scaled[kept], matrices[kept]), _bridges(scaled[kept]), strict=True))
 
     # Each ellipsoid is divided by the sum at its centre, so the field is about 1 on the surface however dense it is.
     around = KDTree(centres).query(centres, min(2 * _NEIGHBOURS, len(centres)))[1]
     local = np.einsum("nki,nkij->nkj", centres[:, None] - centres[around], matrices[around])
     weights = 1 / np.exp(-0.5 * (local**2).sum(-1)).sum(1)
     reach = int(np.ceil(2.8 * _WIDEST / _CELL))
-    corner = centres.min(0) - (reach + 1) * _CELL
+    corner = centres.min(0) - (reach + _PINHOLE // 2) * _CELL
     field = _field((centres - corner) / _CELL, matrices * _CELL, weights, reach) - np.float32(_LEVEL)
 
     # No value is left at the level itself, where vertices would coincide and open the mesh once they are merged.

@@ -37,7 +37,7 @@ class Viewer:
         self.server.initial_camera.position = (2.4, 1.3, 2.0) if up == "y" else (1.2, -1.2, 1.2)
         gui = self.server.gui
         gui.configure_theme(show_share_button=False, show_logo=False)  # Sharing would tunnel through a third party.
-        self._source = gui.add_dropdown("Shape", [*files, _GENERATED])
+        self._source: Any = gui.add_dropdown("Shape", [*files, _GENERATED])
         self._label = gui.add_dropdown("Class", [_ANY, *model.classes], visible=bool(model.classes))
         self._seed = gui.add_number("Seed", 0, min=0, max=_LAST_SEED, step=1)
         self._steps = gui.add_slider("Steps", 1, 8, 1, 4, visible="student" in model.weights)
@@ -109,6 +109,7 @@ class Viewer:
                 return
         self._blend.cache_clear()
         self._source.options, self._shown = [*self._files, _GENERATED], ()
+        self._strength.value = self._share.value = 0.0
         self._source.value = name
         self._refresh()
 

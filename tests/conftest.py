@@ -10,6 +10,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from mlpcm_jax import presets
 
@@ -55,6 +56,10 @@ def street(random, count=30_000, slope=0.0, height=1.7):
     x[car], y[car], rise[car] = random.uniform([5, -4, 0.4], [9, -2, 1.5], (car.sum(), 3)).T
     z = slope * np.maximum(x - 5, 0) + rise - height + random.normal(0, 0.02, count)
     return np.stack([x, y, z], -1).astype(np.float32), kind == 0
+
+
+def imread(file):
+    return np.asarray(Image.open(file)) / 255
 
 
 def logged(workdir, stage, name):

@@ -6,8 +6,7 @@ import sys
 import numpy as np
 import pytest
 import trimesh
-from conftest import ROOT
-from matplotlib.image import imread
+from conftest import ROOT, imread
 
 import mlpcm_jax as mj
 from mlpcm_jax.cli import _COMMANDS, hosts, main

@@ -37,7 +37,9 @@ def test_interpolation_ends_at_its_shapes_and_makes_no_jump(chair, shapes):
     path = chair.interpolate(shapes[0], shapes[1], 21)
     np.testing.assert_allclose(path[0], shapes[0], atol=0.01)
     assert chamfer(path[-1], shapes[1]) < 1e-5
-    assert chamfer(path[1:], path[:-1]).max() < 0.15 * chamfer(shapes[0], shapes[1])
+    assert chamfer(path[1:], path[:-1]).max() < 0.2 * chamfer(shapes[0], shapes[1])
+    moves = np.linalg.norm(np.diff(path, axis=0), axis=-1).mean(1)
+    assert moves.max() < 2 * moves.mean()
     assert chamfer(path[10], shapes[:2]).max() < chamfer(shapes[0], shapes[1])
 
 

@@ -5,8 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import logged, perturbed, shared, street, tiny_lila
-from matplotlib.image import imread
+from conftest import imread, logged, perturbed, shared, street, tiny_lila
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 import trimesh
-from matplotlib.image import imread
+from conftest import imread
 
 import mlpcm_jax as mj
 
@@ -39,7 +39,7 @@ def page(address):
         flags = [*QUIET, "--enable-unsafe-swiftshader", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         browser = driver.chromium.launch(executable_path=BROWSER, args=flags)
         page = browser.new_page(viewport={"width": 800, "height": 640})
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(90_000)
         page.goto(address)
         yield page
         browser.close()
@@ -67,8 +67,8 @@ def test_every_control_changes_what_is_shown_and_downloaded(page, tmp_path):
 
     shows("777 points")
     np.testing.assert_array_equal(download(), mj.io.read_points(tmp_path / "mine.pcd"))
-    scene = imread(io.BytesIO(page.screenshot(path=tmp_path / "points.png")))[:, :440, :3]
-    assert (np.ptp(scene, axis=-1) > 0.2).sum() > 500  # Coloured pixels, left of the panel.
+    scene = imread(io.BytesIO(page.screenshot(path=tmp_path / "points.png")))[220:, :440, :3]
+    assert (np.ptp(scene, axis=-1) > 0.2).sum() > 500  # Coloured pixels, clear of the panel and the notices.
 
     control("Shape").click()
     page.get_by_role("option", name="generated").click()

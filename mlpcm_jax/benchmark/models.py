@@ -88,7 +88,7 @@ def training_rows(preset: str, batches: dict[str, int]) -> Iterator[Row]:
             return metrics["loss"]
 
         name = f"{preset}: {stage.name} step, batch {stage.settings.batch}"
-        if not np.isfinite(step()):
+        if not jnp.isfinite(step()):
             raise FloatingPointError(f"{name}: the loss is not finite")
         least = least_milliseconds(estimate.flops(compiled), compute_type(config.model.precision))
         yield Row(name, milliseconds(step), {}, least, estimate.gibibytes(compiled))

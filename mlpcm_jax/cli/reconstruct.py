@@ -48,7 +48,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     writer.writeheader()
     writer.writerows(rows)
     out.write("scores.csv", table.getvalue().encode())
-    out.write("before_and_after.png", pictures.draw(drawn, inches=3.2))
+    out.write("before_and_after.png", pictures.draw(drawn, cell=400))
     means = [f"{name.upper()} {np.mean([row[name] for row in rows]):.3g}" for name in ("cd", "emd") if name in rows[0]]
     print(f"mean of {len(rows)} in the unit sphere: {', '.join(means)}")
     print(f"wrote the clouds, scores.csv and before_and_after.png to {out.folder}")

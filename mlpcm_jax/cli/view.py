@@ -4,6 +4,8 @@ import argparse
 import importlib.util
 from collections.abc import Sequence
 
+import numpy as np
+
 from mlpcm_jax import Model
 from mlpcm_jax.cli import sampling
 from mlpcm_jax.inference.loading import load_as
@@ -26,7 +28,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     )
     from mlpcm_jax.viewer import Viewer
 
-    files = {}
+    files: dict[str, np.ndarray] = {}
     for file in flags.files:
         clouds = read_shapes(local_copy(file))
         files |= {file + (f"#{i}" if len(clouds) > 1 else ""): cloud for i, cloud in enumerate(clouds)}

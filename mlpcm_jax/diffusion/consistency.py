@@ -57,12 +57,12 @@ def sample(
 ) -> Array:
     """(B,) keys -> (B, *shape). Each step noises the last estimate afresh and maps it back to time 0.
 
-    From a `start`, no step goes beyond its time.
+    From a `start`, all times shrink in proportion to its own.
     """
     first, latest = start or (jnp.zeros((len(keys), *shape), jnp.float32), jnp.full(len(keys), STEPS, jnp.float32))
 
     def step(i: Array, clean: Array) -> Array:
-        time = jnp.minimum(jnp.asarray(times, jnp.float32)[i], latest)
+        time = jnp.asarray(np.divide(times, STEPS), jnp.float32)[i] * latest
         return consistency_function(student, add_noise(clean, normal(keys, shape, i), time), time)
 
     return lax.fori_loop(0, len(times), step, first)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from mlpcm_jax import devices, ops
@@ -22,11 +21,11 @@ from mlpcm_jax.models.hierarchy import Upper
 from mlpcm_jax.ops.transport import assignments
 from mlpcm_jax.schema import require
 
-_BLEND_TIME = 120.0  # Halfway between two shapes: enough noise to pull points that are in transit onto a surface.
-_SCATTER_TIME = 25.0  # For new points: about the distance between neighbours.
-_CANDIDATES, _FITTED, _FITTING_POINTS = 256, 16, 256
-_FITTING_STEPS, _FITTING_RATE, _STAY = 60, 0.08, 0.03
-_INSIDE, _COVERED = 0.15, 0.25  # Distances, where a shape's spread is 1.
+_BLEND_TIME = 60.0  # Halfway between two shapes: enough noise to pull points that are in transit onto a surface.
+_SCATTER_TIME = 15.0  # For new points: about the distance between neighbours.
+_CANDIDATES, _FITTED, _FITTING_POINTS = 128, 12, 256
+_FITTING_STEPS, _FITTING_RATE, _STAY = 40, 0.1, 0.03
+_INSIDE, _COVERED, _TOUCHING = 0.15, 0.5, 0.06  # Distances, where a shape's spread is 1.
 
 
 def _descend(config: ModelConfig, weights: Weights, values: Sequence[Array], batch: int) -> Upper:
@@ -50,7 +49,7 @@ def _redraw(
     upper_keys, point_keys = generation.shape_keys(seed, numbers)
     points, values = jax.tree.map(lambda pair: pair[0] + shares[:, None, None] * (pair[1] - pair[0]), ends)
     if vary_upper:
-        upper = generation.sample_upper(config, weights, upper_keys, start=(values, times))
+        upper = generation.sample_upper(config, weights, upper_keys, start=(values, jnp.sqrt(STEPS * times)))
     else:
         upper = _descend(config, weights, values, len(numbers))
     return generation.sample_points(config, weights, point_keys, upper, sampler, steps, (points, times))
@@ -59,6 +58,8 @@ def _redraw(
 @functools.partial(jax.jit, static_argnames="config")
 def _fit_upper(config: ModelConfig, weights: Weights, seed: Array, part: Array) -> Sequence[Array]:
     """The upper latents, each (1, N_l, C_l), of a likely shape that has `part` (P, 3) in it."""
+    import optax  # Slow to import, and sampling does without it.
+
     low, high = part.min(0) + _INSIDE, part.max(0) - _INSIDE
 
     def sketches(values: Sequence[Array]) -> Array:
@@ -103,7 +104,7 @@ class Editor:
     steps: int
 
     def vary(self, cloud: np.ndarray, strength: float, count: int, seed: np.ndarray) -> np.ndarray:
-        """(P, 3) -> (count, N, 3). Time grows as the square of the strength, which makes its effect about even."""
+        """(P, 3) -> (count, N, 3). Noise time grows with the strength for upper latents, and its square for points."""
         ends = self._encode(self._native(cloud))
         return self._redraw(seed, ends, np.arange(count), 0, STEPS * strength**2, vary_upper=True)
 
@@ -111,7 +112,7 @@ class Editor:
         """(P, 3), (Q, 3), (F,) -> (F, N, 3). Points take the shortest paths, and all frames share one noise."""
         a, b = self._native(a), self._native(b)
         ends = self._encode(a, b[assignments(a, b, squared=True)])
-        return self._redraw(seed, ends, np.zeros(len(shares)), shares, _BLEND_TIME * 4 * shares * (1 - shares))
+        return self._redraw(seed, ends, np.zeros(len(shares)), shares, _BLEND_TIME * (4 * shares * (1 - shares)) ** 2)
 
     def upsample(self, cloud: np.ndarray, count: int, seed: np.ndarray) -> np.ndarray:
         """(P, 3) -> (count, 3). New points come N at a time, so the network sees clouds of the size that it knows."""
@@ -127,7 +128,9 @@ class Editor:
         values = jax.device_get(_fit_upper(self.config, self.weights, seed, downsample(part, _FITTING_POINTS)))
         nothing = np.zeros((1, self.config.sampling.points, 3 + self.config.latents.extra_channels), np.float32)
         whole = self._redraw(seed, (nothing, values), np.zeros(1), 0, STEPS)[0]
-        return whole[np.asarray(ops.knn(whole, part, 1)[0][:, 0]) > _COVERED**2]
+        # Beyond the part's box only what touches it goes, which leaves no seam.
+        within = ((whole > part.min(0)) & (whole < part.max(0))).all(1)
+        return whole[np.asarray(ops.knn(whole, part, 1)[0][:, 0]) > np.where(within, _COVERED, _TOUCHING) ** 2]
 
     def _native(self, cloud: np.ndarray) -> np.ndarray:
         return downsample(cloud, self.config.sampling.points)

@@ -4,8 +4,10 @@ import io
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from PIL import Image, ImageDraw
 
-_COLUMNS = 8
+_COLUMNS, _OVERSAMPLING = 8, 3
+_COLOURS = np.array([[60, 20, 95], [50, 100, 145], [35, 155, 135], [120, 205, 85], [245, 220, 45]])  # Far to near.
 _TURN, _TILT = np.radians(-55), np.radians(18)
 # Rows: right, up and towards the viewer, for shapes whose Y is up.
 _VIEW = np.array([[1, 0, 0], [0, np.cos(_TILT), -np.sin(_TILT)], [0, np.sin(_TILT), np.cos(_TILT)]]) @ np.array(
@@ -15,10 +17,8 @@ Y_UP = {"y": np.eye(3), "z": np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]])}
 """By the axis that is up: the rotation, applied from the right, that readies a cloud for `draw`."""
 
 
-def draw(groups: Mapping[str, Sequence[np.ndarray] | np.ndarray], inches: float = 1.6) -> bytes:
-    """A PNG of each titled group of clouds (N, 3), eight to a row, all at one scale and coloured by depth."""
-    from matplotlib.figure import Figure  # Slow to import.
-
+def draw(groups: Mapping[str, Sequence[np.ndarray] | np.ndarray], cell: int = 160) -> bytes:
+    """A PNG of each titled group of clouds (N, 3), all at one scale, each in a square of `cell` pixels."""
     rows = [
         (title if first == 0 else "", clouds[first : first + _COLUMNS])
         for title, clouds in groups.items()
@@ -27,17 +27,28 @@ def draw(groups: Mapping[str, Sequence[np.ndarray] | np.ndarray], inches: float 
     every = np.concatenate([cloud for clouds in groups.values() for cloud in clouds]) @ _VIEW.T
     low, high = np.nanquantile(every, [0.0005, 0.9995], axis=0)
     middle, side = (low + high) / 2, 1.15 * (high - low)[:2].max() or 1.0
-    columns = max(len(clouds) for _, clouds in rows)
+    size, columns = _OVERSAMPLING * cell, max(len(clouds) for _, clouds in rows)
 
-    figure = Figure(figsize=(inches * columns, inches * len(rows)), dpi=100)
-    axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.5, columns - 0.5), ylim=(0.5 - len(rows), 0.5))
-    axes.set_axis_off()
-    for row, (title, clouds) in enumerate(rows):
-        axes.text(-0.48, 0.48 - row, title, verticalalignment="top", size=8)
+    canvas = np.full((len(rows), size, columns, size, 3), 255, np.uint8)
+    for row, (_, clouds) in enumerate(rows):
         for column, cloud in enumerate(clouds):
             seen = (cloud @ _VIEW.T - middle) / side
-            x, y, depth = seen[np.argsort(seen[:, 2])].T
-            axes.scatter(x + column, y - row, c=depth, s=min(6.0, 4000 / len(cloud)), linewidths=0)
+            _scatter(canvas[row, :, column], seen[np.abs(seen[:, :2]).max(1) < 0.5])
+    image = Image.fromarray(canvas.reshape(len(rows) * size, -1, 3)).reduce(_OVERSAMPLING)
+    for row, (title, _) in enumerate(rows):
+        ImageDraw.Draw(image).text((4, row * cell + 2), title, "black", font_size=12)
     picture = io.BytesIO()
-    figure.savefig(picture, format="png")
+    image.save(picture, "png")
     return picture.getvalue()
+
+
+def _scatter(square: np.ndarray, points: np.ndarray) -> None:
+    """Paints (N, 3), whose x and y are within ±0.5, as discs. Nearer points come later, and so lie on top."""
+    radius = np.clip(_OVERSAMPLING * 45 / np.sqrt(len(points) + 1), 1, 1.7 * _OVERSAMPLING)
+    offsets = np.indices((2 * int(radius) + 1,) * 2).reshape(2, -1) - int(radius)
+    offsets = offsets[:, np.hypot(*offsets) <= radius]
+    x, y, depth = points[np.argsort(points[:, 2])].T
+    stops = np.linspace(depth.min(initial=0), depth.max(initial=0), len(_COLOURS))
+    colours = np.stack([np.interp(depth, stops, channel) for channel in _COLOURS.T], -1)
+    pixels = ((np.stack([-y, x]) + 0.5) * len(square)).astype(int)[:, :, None] + offsets[:, None]
+    square[*np.clip(pixels, 0, len(square) - 1)] = colours[:, None]

@@ -31,7 +31,7 @@ def linear_svm(train: np.ndarray, train_labels: np.ndarray, test: np.ndarray, te
     train, test, kernel = scaler.transform(train), scaler.transform(test), "linear"
     if len(train) <= _MOST_FOR_GRAM:  # One matrix product then replaces libsvm's own, in every fit.
         train, test, kernel = train @ train.T, test @ train.T, "precomputed"
-    folds = min(_FOLDS, sizes.min())
+    folds = min(_FOLDS, int(sizes.min()))
     if folds < 2:  # Too few shapes to choose by.
         machine, held_out = SVC(C=_PENALTIES[-1], kernel=kernel).fit(train, train_labels), np.nan
     else:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from etils import epath
-from matplotlib.image import imread
+from PIL import Image
 
 from mlpcm_jax import devices
 from mlpcm_jax.io import pictures
@@ -79,8 +79,8 @@ class Reporter(contextlib.ExitStack):
         if self._writes:
             png = pictures.draw(groups)
             write_bytes(self._folder / "pictures" / f"{step:07d}.png", png)
-            height, width, channels = imread(io.BytesIO(png)).shape
-            image = {"height": height, "width": width, "colorspace": channels, "encoded_image_string": png}
+            width, height = Image.open(io.BytesIO(png)).size
+            image = {"height": height, "width": width, "colorspace": 3, "encoded_image_string": png}
             self._event(step, summary={"value": [{"tag": "shapes", "image": image}]})
 
     def publish(self) -> None:

@@ -213,7 +213,7 @@ def stages(config: AnyConfig) -> list[Stage]:
     if isinstance(config, LilaRunConfig):
         return [AutoencoderStage(config)]
     latents = config.model.latents
-    wanted = {
+    wanted: dict[type, object] = {
         VAEStage: True,
         PriorStage: networks(config.model, "ddim"),
         DistillStage: latents.point_level,

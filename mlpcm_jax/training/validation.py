@@ -41,7 +41,7 @@ def samples(model: Model, unseen: np.ndarray, sampler: Sampler, steps: int) -> R
             made[: len(unseen)],
             unseen,
             distances=("cd",),
-            normalization=model.normalization.kind,
+            normalization="global" if model.normalization.kind == "global" else "per_shape",
             allow_any_scale=True,
             progress=False,
         )
