@@ -26,7 +26,7 @@ class _Case(NamedTuple):
     arrays: tuple[Array, ...]
     pairs: int = 0
     """How many distances a search of all pairs takes."""
-    peers: Callable[..., peers.Calls] = lambda *arrays: {}
+    others: Callable[..., peers.Calls] = lambda *arrays: {}
     compared: Callable[[Any], Any] = lambda result: result
 
 
@@ -87,7 +87,7 @@ def operation_rows(batch: int) -> Iterator[Row]:
             found = ours(*case.arrays)
             require_close(case.name, case.compared(found), case.compared(reference(*case.arrays)), 1e-3)
             others = {"XLA": milliseconds(reference, *case.arrays)}
-            others |= {name: milliseconds(call) for name, call in case.peers(*case.arrays).items()}
+            others |= {name: milliseconds(call) for name, call in case.others(*case.arrays).items()}
             # A gather reads only part of its table, so the traffic counted is the result's alone.
             least = least_milliseconds(_PAIR_FLOPS * case.pairs, traffic=sum(x.nbytes for x in jax.tree.leaves(found)))
             yield Row(case.name, milliseconds(ours, *case.arrays), others, least)

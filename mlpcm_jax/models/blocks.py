@@ -7,6 +7,7 @@ from jax import Array
 from mlpcm_jax import ops
 from mlpcm_jax.models.config import VOXEL_GROUPS, UNetConfig
 from mlpcm_jax.models.layers import Dropout, Linear, SpatialAttention, normalize
+from mlpcm_jax.ops.voxels import convolve, voxelize_and_convolve
 
 
 def _finish_mlp(first_layer: Array, widths: tuple[int, ...]) -> Array:
@@ -15,6 +16,16 @@ def _finish_mlp(first_layer: Array, widths: tuple[int, ...]) -> Array:
     for width in widths:
         features = nn.silu(normalize(Linear(width)(features)))
     return features
+
+
+class ConvolutionWeights(nn.Module):
+    @nn.compact
+    def __call__(self, features: Array) -> tuple[Array, Array]:
+        """A kernel (3, 3, 3, C, C) and a bias (C,), of the width and type of `features`."""
+        width = features.shape[-1]
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (3, 3, 3, width, width), jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, (width,), jnp.float32)
+        return kernel.astype(features.dtype), bias.astype(features.dtype)
 
 
 class PointVoxelBlock(nn.Module):
@@ -30,12 +41,12 @@ class PointVoxelBlock(nn.Module):
         width, dtype = features.shape[-1], features.dtype
         fused = features + _finish_mlp(Linear(width)(features), ())
         if self.grid:
-
-            def convolve(voxels: Array) -> Array:
-                return nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(nn.Conv(width, (3, 3, 3), dtype=dtype)(voxels))
-
-            voxels = ops.voxelize(points, features, self.grid, implementation=self.implementation)
-            voxels = convolve(Dropout(self.config.dropout)(nn.silu(convolve(voxels))))
+            first, second = (ConvolutionWeights(name=f"Conv_{i}")(features) for i in range(2))
+            voxels = voxelize_and_convolve(points, features, first[0], self.grid, self.implementation) + first[1]
+            voxels = Dropout(self.config.dropout)(nn.silu(nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(voxels)))
+            voxels = nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(
+                convolve(voxels, second[0], self.implementation) + second[1]
+            )
             # Squeeze and excitation. The gate commutes with devoxelising, so it is applied to the fewer points.
             squeezed = nn.relu(Linear(width // VOXEL_GROUPS)(voxels.mean((1, 2, 3))[:, None]))
             fused += nn.sigmoid(Linear(width)(squeezed)) * ops.devoxelize(points, voxels)

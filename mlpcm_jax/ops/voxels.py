@@ -5,7 +5,8 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from mlpcm_jax.kernels.voxel_scatter import reference
@@ -20,7 +21,7 @@ _MAX_RESOLUTION = 1290  # The last whose cells an int32 can number.
 
 def _grid_coordinates(points: Array, resolution: int) -> Array:
     """(B, N, 3) -> (B, N, 3) in [0, r - 1]: centred, with the cloud's bounding sphere inscribed in the grid."""
-    points = jax.lax.stop_gradient(points)
+    points = lax.stop_gradient(points)
     points -= points[:, :1]  # Exact for a cloud far from the origin, whose mean would be rounded.
     points -= points.mean(1, keepdims=True)
     radius = jnp.sqrt((points**2).sum(-1, keepdims=True).max(1, keepdims=True))
@@ -56,16 +57,65 @@ def voxelize(
     return _voxelize(cloud, shapes.point_features(features, cloud), int(resolution), implementation)
 
 
+def _shares(points: Array, features: Array, resolution: int) -> tuple[Array, Array]:
+    """Each point's cell (B, N, 3), and its share (B, N, C) of that cell's mean.
+
+    Dividing at the points, not in the far larger grid, means that the grid is written once.
+    """
+    places = jnp.round(_grid_coordinates(points, resolution))
+    cells = _cell_number(places, resolution)
+    crowd = gather(reference.scatter_sum(jnp.ones_like(points[..., :1]), cells, resolution**3), cells)
+    return places, features.astype(jnp.float32) / crowd
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _voxelize(points: Array, features: Array, resolution: int, implementation: Implementation) -> Array:
     def average(points: Array, features: Array) -> Array:
-        cells = _cell_number(jnp.round(_grid_coordinates(points, resolution)), resolution)
-        # Dividing at the points, not in the far larger grid, means that the grid is written once.
-        crowd = gather(reference.scatter_sum(jnp.ones_like(points[..., :1]), cells, resolution**3), cells)
-        grid = _scatter(features.astype(jnp.float32) / crowd, cells, resolution**3, implementation)
+        places, shares = _shares(points, features, resolution)
+        grid = _scatter(shares, _cell_number(places, resolution), resolution**3, implementation)
         return grid.astype(features.dtype).reshape(len(grid), *[resolution] * 3, features.shape[-1])
 
     return over_batch(average, points=(points, 2), features=(features, 2))
+
+
+def _suits_a_cpu(implementation: Implementation) -> bool:
+    """Accelerators have dense convolutions near their peak, and no other form has been timed on one."""
+    return implementation == "auto" and jax.default_backend() == "cpu"
+
+
+def convolve(grid: Array, kernel: Array, implementation: Implementation = "auto") -> Array:
+    """(B, r, r, r, C), (3, 3, 3, C, D) -> (B, r, r, r, D), with zeros beyond the grid."""
+    if not _suits_a_cpu(implementation):
+        return lax.conv_general_dilated(grid, kernel, (1, 1, 1), "SAME", dimension_numbers=("NDHWC", "DHWIO", "NDHWC"))
+    # XLA's CPU convolution is far quicker in two dimensions, so each slice takes its two neighbours as channels.
+    padded, side = jnp.pad(grid, [(0, 0), (1, 1), (0, 0), (0, 0), (0, 0)]), grid.shape[1]
+    slices = jnp.concatenate([padded[:, i : i + side] for i in range(3)], -1).reshape(
+        -1, side, side, 3 * grid.shape[-1]
+    )
+    flat = lax.conv_general_dilated(
+        slices, jnp.concatenate([*kernel], -2), (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return flat.reshape(*grid.shape[:-1], -1)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def voxelize_and_convolve(
+    points: Array, features: Array, kernel: Array, resolution: int, implementation: Implementation = "auto"
+) -> Array:
+    """`convolve` of `voxelize`, for (B, N, 3) points. The grid is mostly empty, so a CPU multiplies at the points."""
+    if not _suits_a_cpu(implementation) or points.shape[1] > resolution**3:
+        return convolve(_voxelize(points, features, resolution, implementation), kernel, implementation)
+    places, shares = _shares(points, features, resolution)
+    reached = places[:, :, None] + 1 - np.indices((3, 3, 3)).reshape(3, -1).T
+    # A cell number beyond the last is dropped by the scatter.
+    cells = jnp.where(
+        ((reached >= 0) & (reached < resolution)).all(-1), _cell_number(reached, resolution), resolution**3
+    )
+    terms = jnp.einsum("bnc,kcd->bnkd", shares, kernel.reshape(27, *kernel.shape[3:]))
+    grid = reference.scatter_sum(
+        terms.reshape(len(points), -1, terms.shape[-1]), cells.reshape(len(points), -1), resolution**3
+    )
+    return grid.astype(features.dtype).reshape(len(points), *[resolution] * 3, -1)
 
 
 def devoxelize(points: ArrayLike, grid: ArrayLike, *, implementation: Implementation = "auto") -> Array:

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from mlpcm_jax import ops
 from mlpcm_jax.ops import dispatch, neighbours
+from mlpcm_jax.ops.voxels import voxelize_and_convolve
 
 CLOUD = np.zeros((10, 3), np.float32)
 
@@ -90,3 +92,16 @@ def test_auto_takes_a_kernel_only_if_it_works(fault, monkeypatch, random):
             assert ("stablehlo.xor" in lowered.as_text()) == (fault is None)
     dispatch._matches_reference.cache_clear()
     assert sum("takes the XLA path" in str(warning.message) for warning in said) == (fault is not None)
+
+
+@pytest.mark.parametrize("size", [40, 300])
+@pytest.mark.parametrize("implementation", ["auto", "xla"])
+def test_convolving_at_the_points_equals_scipy_on_the_grid(size, implementation, random):
+    points, features, kernel = (
+        random.normal(size=s).astype("f4") for s in ((2, size, 3), (2, size, 2), (3, 3, 3, 2, 4))
+    )
+    grid = np.asarray(ops.voxelize(points, features, 5))
+    wanted = [[ndimage.correlate(one, kernel[..., d], mode="constant")[..., 1] for d in range(4)] for one in grid]
+    with jax.default_matmul_precision("highest"):
+        found = voxelize_and_convolve(points, features, kernel, 5, implementation)
+    np.testing.assert_allclose(found, np.moveaxis(wanted, 1, -1), atol=1e-4)
