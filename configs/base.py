@@ -92,6 +92,7 @@ def get_config() -> ConfigDict:
                 "upper_spread": 1.0,  # Scales their result, to give back the variety that few DDIM steps lose.
                 "first_renoise": 400.0,  # The times of the second and of the last consistency step.
                 "last_renoise": 80.0,
+                "refined_renoise": 0.1,  # Their share for a refined student, whose first step leaves little to mend.
             },
             "precision": "auto",  # bfloat16 on accelerators and float32 on a CPU, or either by name.
             "implementation": "auto",  # Of the operations: "auto", "pallas" or "xla".
@@ -125,7 +126,7 @@ def get_config() -> ConfigDict:
         ),
         # A prior over the shape code of each class. It is left out unless the data has several.
         "classes": stage(steps=20_000, learning_rate=1e-3, warmup=100, decay_share=0.6, clip=1.0, ema=0.998, draws=8),
-        # Distribution matching for the first sampling step. It is not in the paper; 0 steps leave it out.
+        # Distribution matching for few-step samples. It is not in the paper; 0 steps leave it out.
         "refine": stage(
             steps=0,
             learning_rate=2e-4,
@@ -134,7 +135,7 @@ def get_config() -> ConfigDict:
             clip=1.0,
             ema=0.99,
             critic_factor=5.0,  # Of the critic's learning rate, which must keep up with the generator.
-            latest=300.0,  # Samples are compared with the teacher's at noise times up to this.
+            latest=300.0,  # The latest time at which samples are compared with the teacher's, or noised again.
         ),
         "report": {
             "log_every": 100,  # Steps that each logged value averages.

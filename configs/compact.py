@@ -2,7 +2,9 @@
 
     uv run train.py --config=configs/compact.py --config.data.path=my_shapes --workdir=runs/mine
 
-The shipped `chair` is `compact:cpu`; its model card has the command, the hardware and the scores.
+The shipped `chair` is `compact:cpu`, and its model card has the hardware and the scores:
+
+    uv run train.py --config=compact:cpu --config.data.mirror=z --config.data.path=chairs --workdir=runs/chair
 """
 
 from ml_collections import ConfigDict
@@ -27,7 +29,7 @@ def get_config(device: str = "gpu") -> ConfigDict:
     model.denoiser.update(centres=(256, 64), neighbours=16, grids=(0, 8), down_blocks=(1, 2), up_blocks=(1, 2))
     model.denoiser.update(group_widths=((64, 128), (128, 128)), up_widths=((96,), (128,)))
     model.upper_prior.update(code_width=256, width=96)
-    model.sampling.update(upper_steps=32, first_renoise=150.0, last_renoise=25.0)
+    model.sampling.update(upper_steps=16, upper_spread=1.15, first_renoise=150.0, last_renoise=25.0)
 
     shared = {"batch": 64, "optimizer": "muon", "warmup": 100, "decay_share": 0.6, "ema": 0.998}
     config.vae.update(shared, steps=16_000, learning_rate=2e-3, coarse_weight=96.0, anneal_share=0.2)
@@ -35,7 +37,7 @@ def get_config(device: str = "gpu") -> ConfigDict:
     config.distill.update(shared, steps=8_000, learning_rate=1e-3, solver="heun", intervals=12, time_power=2.0)
     config.distill.update(huber=0.02, target_ema=0.0)
     config.classes.update(shared, steps=4_000)
-    config.refine.update(batch=64, optimizer="muon", steps=4_000, learning_rate=5e-4, critic_factor=4.0)
+    config.refine.update(batch=64, optimizer="muon", steps=3_000, learning_rate=5e-4, critic_factor=4.0)
 
     if device == "cpu":  # A quarter of the points and of the batch, one level, and no voxels.
         model.points = 512

@@ -59,7 +59,7 @@ def get_config(variants: str = "ss4") -> ConfigDict:
         config.report.update(checkpoints=5, pictures=2, validation_shapes=32)
         if "objects" in chosen:
             config.data.stretch, config.model.points = 0.1, min(points, 256)
-            config.autoencoder.update(steps=7000, batch=16)
+            config.autoencoder.update(steps=2500, batch=16)
         elif "latent" not in chosen:  # Flat sweeps, tumbled, fill the sphere, so that the model also suits objects.
             config.data.rotate = "any"
     return config

@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     model.denoiser.update(width=16, condition_width=16, local_width=8, head_blocks=0, head_width=16, head_size=8)
     model.denoiser.update(centres=(16,), neighbours=4, group_widths=((16,),), up_widths=((16,),))
     model.upper_prior.update(code_width=32, width=16, blocks=1)
-    model.sampling.update(points=256, upper_steps=4)
+    model.sampling.update(points=256, upper_steps=4, upper_spread=1.0)
     for stage in (config.vae, config.prior, config.distill, config.classes, config.refine):
         stage.update(steps=120, batch=8, optimizer="adam", warmup=10)
     config.report.update(log_every=10, checkpoints=4, pictures=1, validation_shapes=8)

@@ -15,11 +15,11 @@ from scipy.sparse import csgraph
 from scipy.spatial import KDTree
 from skimage.measure import marching_cubes
 
+from mlpcm_jax.io.meshes import MESH_FORMATS
 from mlpcm_jax.io.storage import AnyPath, location, write_bytes
 from mlpcm_jax.lidar import downsample
 from mlpcm_jax.schema import require
 
-FORMATS = ("glb", "obj", "stl", "ply")
 _NEIGHBOURS, _PASSES, _SMOOTHING = 16, 2, 30
 _MOST_POINTS, _MOST_CELLS, _SPLAT_VALUES = 30_000, 224, 2**19
 # Lengths, in units of the usual distance to the farthest of those neighbours.
@@ -39,8 +39,8 @@ class Mesh(NamedTuple):
     """(V, 3), of length 1 and pointing out."""
 
     def to_bytes(self, kind: str) -> bytes:
-        """The file in one of `FORMATS`."""
-        require(kind in FORMATS, f"a mesh can be written as {', '.join(FORMATS)}, not {kind!r}")
+        """The file in one of `MESH_FORMATS`."""
+        require(kind in MESH_FORMATS, f"a mesh can be written as {', '.join(MESH_FORMATS)}, not {kind!r}")
         far = np.abs(self.vertices).max() > 1000 * np.ptp(self.vertices, axis=0).max()
         require(
             kind == "obj" or not far, f"{kind} holds single precision, too little this far from the origin; use obj"

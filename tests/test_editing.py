@@ -21,6 +21,7 @@ def shapes(chair):
 
 def test_variations_move_away_as_the_strength_grows(chair, shapes):
     made = [chair.vary(shapes[0], strength, count=6) for strength in (0, 0.2, 0.5, 1)]
+    np.testing.assert_allclose(chair.vary(shapes[0], 0.005)[0], shapes[0], atol=0.01)
     np.testing.assert_allclose(made[0][3], shapes[0], atol=0.01)
     assert (np.diff([chamfer(batch, shapes[0]).mean() for batch in made]) > 0).all()
     assert chamfer(made[2][0], made[2][1:]).min() > 2e-4

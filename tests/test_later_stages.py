@@ -41,7 +41,7 @@ def test_a_workdir_without_the_later_stages_resumes_and_can_gain_them(tmp_path):
     # Release 0.1.0 wrote none of these settings.
     config = json.loads((tmp_path / "config.json").read_text())
     del config["classes"], config["refine"], config["data"]["hold_out"], config["model"]["classes"]
-    del config["model"]["sampling"]["upper_spread"]
+    del config["model"]["sampling"]["upper_spread"], config["model"]["sampling"]["refined_renoise"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     main(["train", f"--config={tmp_path}/config.json", f"--workdir={tmp_path}", "--config.distill.steps=10"])
     assert logged(tmp_path, "distill", "step")[-1] == 10

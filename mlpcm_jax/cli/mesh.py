@@ -6,13 +6,14 @@ from pathlib import Path
 
 from mlpcm_jax import meshing
 from mlpcm_jax.cli import output
+from mlpcm_jax.io.meshes import MESH_FORMATS
 from mlpcm_jax.io.points import read_shape
 from mlpcm_jax.schema import require
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="a cloud of one shape, in any readable format")
-    parser.add_argument("--format", choices=output.MESH_FORMATS, default="glb", help="of each mesh (default: glb)")
+    parser.add_argument("--format", choices=MESH_FORMATS, default="glb", help="of each mesh (default: glb)")
     output.add_flags(parser, "meshes", clouds=False, meshes=False)
     flags = parser.parse_args(arguments)
     out, sources = output.Output(flags), {f"{Path(file).stem}.{flags.format}": file for file in flags.files}

@@ -10,9 +10,9 @@ from etils import epath
 
 import mlpcm_jax as mj
 from mlpcm_jax.io import pictures
+from mlpcm_jax.io.meshes import MESH_FORMATS
 from mlpcm_jax.io.storage import location, write_bytes
 
-MESH_FORMATS = ("glb", "obj", "stl", "ply")
 _MOST_DRAWN = 32
 
 

@@ -14,7 +14,10 @@ MAX_STEPS = 8
 
 
 def consistency_function(denoiser: Denoiser, noisy: Array, time: Array) -> Array:
-    """f(z_t, t), Eq. 11, with the c_skip and c_out of latent consistency models. f(z, 0) = z for any network."""
+    """f(z_t, t), Eq. 11, with the c_skip and c_out of latent consistency models. f(z, 0) = z for any network.
+
+    Between times 0 and 1 the two add up to as much as 1.25, which swells a shape, so samplers stay out of there.
+    """
     scaled = 10 * time.reshape(-1, *[1] * (noisy.ndim - 1))
     total = scaled**2 + 0.25
     return 0.25 / total * noisy + scaled / jnp.sqrt(total) * predict(denoiser, noisy, time)[0]
@@ -63,6 +66,7 @@ def sample(
 
     def step(i: Array, clean: Array) -> Array:
         time = jnp.asarray(np.divide(times, STEPS), jnp.float32)[i] * latest
+        time = jnp.where(time < 1, 0, time)
         return consistency_function(student, add_noise(clean, normal(keys, shape, i), time), time)
 
     return lax.fori_loop(0, len(times), step, first)

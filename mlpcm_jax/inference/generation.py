@@ -46,20 +46,6 @@ def upper_denoiser(config: ModelConfig, params: Any, slots: Slots) -> schedule.D
     return lambda noisy, time: _apply(UpperDenoiser(config, parent=None), params, noisy, time, slots)
 
 
-def _student(config: ModelConfig, weights: Weights, upper: Upper) -> schedule.Denoiser:
-    """From pure noise it is the refined network, if there is one. Choosing the weights keeps one copy in the graph."""
-
-    def denoise(noisy: Array, time: Array) -> Array:
-        params = weights["student"]
-        if "refined" in weights:
-            params = jax.tree.map(
-                functools.partial(jnp.where, (time >= schedule.STEPS).all()), weights["refined"], params
-            )
-        return point_denoiser(config, params, upper)(noisy, time)
-
-    return denoise
-
-
 def class_slots(config: ModelConfig, labels: Array) -> Slots:
     """(B,) places in `config.classes` -> what the class prior knows of the shape code."""
     context = jax.nn.one_hot(labels[:, None], len(config.classes), dtype=jnp.float32)
@@ -117,8 +103,11 @@ def sample_points(
         return upper.places[-1]
     shape = (config.sampling.points, 3 + config.latents.extra_channels)
     if sampler == "consistency":
-        times = consistency.sampling_times(steps, config.sampling.first_renoise, config.sampling.last_renoise)
-        latent = consistency.sample(_student(config, weights, upper), keys, shape, times, start)
+        # Only the first student has learned every time, and on real shapes, as an edit needs.
+        refined, sampling = "refined" in weights and start is None, config.sampling
+        share, student = (sampling.refined_renoise, weights["refined"]) if refined else (1, weights["student"])
+        times = consistency.sampling_times(steps, share * sampling.first_renoise, share * sampling.last_renoise)
+        latent = consistency.sample(point_denoiser(config, student, upper), keys, shape, times, start)
     else:
         latent = solvers.sample(point_denoiser(config, weights["teacher"], upper), keys, shape, sampler, steps, start)
     return run_vae(config, weights, "decode", latent)

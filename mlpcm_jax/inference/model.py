@@ -191,10 +191,9 @@ class Model(Trained[ModelConfig]):
         if label is None:
             return None
         schema.require(self.classes, f"this model has no classes to choose from, so it cannot sample {label!r}")
-        schema.require(
-            class_name(label) in self.classes, f"the classes of this model are {', '.join(self.classes)}, not {label!r}"
-        )
-        return np.int32(self.classes.index(class_name(label)))
+        name = label if label in self.classes else class_name(label)
+        schema.require(name in self.classes, f"the classes of this model are {', '.join(self.classes)}, not {label!r}")
+        return np.int32(self.classes.index(name))
 
     def _editor(self) -> Editor:
         schema.require(self.config.latents.point_level, "a model without point-level latents cannot edit or add points")

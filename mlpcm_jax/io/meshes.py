@@ -14,6 +14,9 @@ import numpy as np
 from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, check_last_number, triangulate
 from mlpcm_jax.schema import require
 
+MESH_FORMATS = ("glb", "obj", "stl", "ply")
+"""Those that a mesh can be written in."""
+
 
 def _load(data: bytes, kind: str) -> Contents:
     """Every part of a scene, placed by its transform and joined."""

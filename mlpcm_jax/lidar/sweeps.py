@@ -78,7 +78,7 @@ def preprocess(
         len(left) > 0,
         f"no points of {name} are left: of {len(cloud):,}, {counts['missing']:,} are not finite or within "
         f"{filters.min_range:g} of the origin, {counts['ground']:,} are ground and {counts['far']:,} are beyond "
-        f"{filters.max_range:g}. A sweep is in metres around its sensor",
+        f"{filters.max_range:g}. A sweep is in metres around its sensor; objects take no filters",
     )
     if filters.ground != "keep" and not counts["ground"]:
         warnings.warn(f"{name} has no ground, so none was removed. A sweep is in metres, with Z up", stacklevel=2)

@@ -11,7 +11,7 @@ from sklearn.svm import SVC
 from mlpcm_jax.schema import require
 
 _PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1)
-_FOLDS = 3
+_FOLDS, _NOISE_FLOOR = 3, 0.05
 _MOST_FOR_GRAM = 12_000
 
 
@@ -29,6 +29,11 @@ def linear_svm(train: np.ndarray, train_labels: np.ndarray, test: np.ndarray, te
     require(len(sizes) > 1, "a linear SVM needs training shapes of at least 2 classes")
     scaler = StandardScaler().fit(train)
     train, test, kernel = scaler.transform(train), scaler.transform(test), "linear"
+    # Pooled features are strongly correlated. Whitening them halfway lets weak directions count, but not noise.
+    variances, directions = np.linalg.eigh(train.T.astype(np.float64) @ train / len(train))
+    variances = np.maximum(variances, 0) + _NOISE_FLOOR
+    whiten = directions / variances**0.25 / np.sqrt(np.sqrt(variances).mean())
+    train, test = train @ whiten, test @ whiten
     if len(train) <= _MOST_FOR_GRAM:  # One matrix product then replaces libsvm's own, in every fit.
         train, test, kernel = train @ train.T, test @ train.T, "precomputed"
     folds = min(_FOLDS, int(sizes.min()))

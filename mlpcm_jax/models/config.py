@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlpcm_jax.ops import Implementation
-from mlpcm_jax.schema import Count, Natural, Positive, Rate, require
+from mlpcm_jax.schema import Count, Natural, Positive, Rate, Share, require
 
 SpatialBias = Literal["squared", "distance", "none"]
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -95,6 +95,7 @@ class SamplingConfig:
     first_renoise: Positive
     last_renoise: Positive
     upper_spread: Positive = 1.0
+    refined_renoise: Share = 1.0
 
     def __post_init__(self) -> None:
         require(

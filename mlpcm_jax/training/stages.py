@@ -8,7 +8,7 @@ from jax import Array
 from mlpcm_jax import ops
 from mlpcm_jax.diffusion.consistency import consistency_function, distillation_loss
 from mlpcm_jax.diffusion.matching import matching_losses
-from mlpcm_jax.diffusion.schedule import STEPS, denoising_loss
+from mlpcm_jax.diffusion.schedule import STEPS, add_noise, denoising_loss, stratified
 from mlpcm_jax.inference.generation import class_slots, networks, point_denoiser, run_vae, upper_denoiser
 from mlpcm_jax.inference.model import Model
 from mlpcm_jax.inference.model_file import Weights
@@ -177,7 +177,7 @@ class ClassStage(Stage[Config]):
 
 
 class RefineStage(Stage[Config]):
-    """A copy of the student for the first step alone, which is where consistency distillation leaves stray points."""
+    """A copy of the student whose samples, and not whose trajectories, are made to match the teacher's."""
 
     name = "refine"
     model_settings = ()
@@ -197,15 +197,21 @@ class RefineStage(Stage[Config]):
         return {"refined": frozen["student"], "critic": frozen["teacher"]}
 
     def loss(self, weights: Weights, inputs: Inputs) -> tuple[Array, Metrics]:
-        model, (encode_key, noise_key, loss_key) = self.config.model, jax.random.split(inputs.key, 3)
+        """Each shape's upper latents get a sample from pure noise, and another from that one noised again."""
+        model, latest = self.config.model, self.config.refine.latest
+        encode_key, noise_key, time_key, loss_key = jax.random.split(inputs.key, 4)
         encoding = run_vae(model, weights, "encode", inputs.points, encode_key)
         generator, teacher, critic = (
             point_denoiser(model, weights[name], encoding.upper) for name in ("refined", "teacher", "critic")
         )
-        noise = jax.random.normal(noise_key, encoding.points.shape, jnp.float32)
-        made = consistency_function(generator, noise, jnp.full(len(noise), STEPS, jnp.float32))
-        matching, denoising = matching_losses(made, teacher, critic, loss_key, self.config.refine.latest)
-        return matching + denoising, {"matching": matching, "critic": denoising}
+        noise = jax.random.normal(noise_key, (2, *encoding.points.shape), jnp.float32)
+        first = consistency_function(generator, noise[0], jnp.full(len(inputs.points), STEPS, jnp.float32))
+        time = jnp.maximum(1, latest * stratified(time_key, len(first)) ** 2)
+        again = consistency_function(generator, add_noise(jax.lax.stop_gradient(first), noise[1], time), time)
+        matching, denoising = jax.vmap(lambda made, key: matching_losses(made, teacher, critic, key, latest))(
+            jnp.stack([first, again]), jax.random.split(loss_key)
+        )
+        return (matching + denoising).mean(), {"matching": matching.mean(), "critic": denoising.mean()}
 
 
 def stages(config: AnyConfig) -> list[Stage]:

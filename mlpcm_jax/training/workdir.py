@@ -44,8 +44,9 @@ def describe_run(workdir: epath.Path, config: AnyConfig, validation: dict[str, A
     """Writes the resolved config and which shapes validate it, unless files of those names are someone else's."""
     files = {workdir / "config.json": dataclasses.asdict(config), workdir / "validation.json": validation}
     for path, content in files.items():
-        if path.exists() and not all(f'"{key}"'.encode() in path.read_bytes() for key in content):
-            raise FileExistsError(f"{path} was not written by a training run; use another workdir")
+        # The first few keys have been there in every release, and tell the two kinds of model apart.
+        if path.exists() and not all(f'"{key}"'.encode() in path.read_bytes() for key in list(content)[:4]):
+            raise FileExistsError(f"{path} was not written by a training run of this kind; use another workdir")
     for path, content in files.items():
         write_bytes(path, json.dumps(content, indent=1).encode())
 
