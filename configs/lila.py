@@ -5,7 +5,7 @@
 - `ss1` to `ss4` choose the skips (default `ss4`), and `latent` a decoder that reads the latent alone.
 - A number is M, the points a cloud (default 2048; the paper also has 8192 and 20000).
 - `objects` is for shapes such as ModelNet's: no filters, and no drives.
-- `cpu` is a short recipe for a CPU. The shipped `lila` is `lila:cpu`; its model card has the scores.
+- `cpu` is a short recipe for a CPU. The shipped `lila` is `lila:cpu`, and `lila-objects` is `lila:cpu,latent,objects`.
 """
 
 from ml_collections import ConfigDict

@@ -74,10 +74,8 @@ def _fit_upper(config: ModelConfig, weights: Weights, seed: Array, part: Array) 
 
     drawn = generation.sample_upper(config, weights, generation.shape_keys(seed, jnp.arange(_CANDIDATES))[0]).values
     best = jnp.argsort(misfit(drawn))[:_FITTED]
-    starts, optimizer = (
-        [level[best] for level in drawn],
-        optax.adam(optax.linear_schedule(_FITTING_RATE, 0, _FITTING_STEPS)),
-    )
+    starts = [level[best] for level in drawn]
+    optimizer = optax.adam(optax.linear_schedule(_FITTING_RATE, 0, _FITTING_STEPS))
 
     def cost(values: Sequence[Array]) -> Array:
         return misfit(values) + _STAY * sum(((a - b) ** 2).mean((1, 2)) for a, b in zip(values, starts, strict=True))
@@ -118,7 +116,7 @@ class Editor:
         """(P, 3) -> (count, 3). New points come N at a time, so the network sees clouds of the size that it knows."""
         rounds = max(1, -(-(count - len(cloud)) // self.config.sampling.points))
         more = self._redraw(seed, self._encode(self._native(cloud)), np.arange(rounds), 0, _SCATTER_TIME)
-        # Turned so that a last, partial round is spread over the shape whatever order the cloud is in.
+        # Shuffled so that a last, partial round is spread over the shape whatever order the cloud is in.
         more[-1] = np.random.default_rng(0).permutation(more[-1])
         return np.concatenate([cloud, *more])[:count]
 

@@ -16,7 +16,7 @@ from mlpcm_jax.ops.dispatch import Implementation
 def suits(implementation: Implementation, queries: Array, points: Array, k: int) -> bool:
     if implementation != "auto" or any(isinstance(array, jax.core.Tracer) for array in (queries, points)):
         return False
-    fewest = 32_000 if k == 1 else 1024  # Below these, XLA is as quick.
+    fewest = 32_000 if k == 1 else 1024 if k < 8 else 256  # Below these, XLA is as quick.
     large = queries.shape[-2] >= 256 and points.shape[-2] >= fewest and queries.size * points.size > 0
     return large and all(
         [device.platform for device in array.devices()] == ["cpu"] and np.isfinite(np.asarray(array)).all()

@@ -136,15 +136,24 @@ def _devoxelize(points: Array, grid: Array) -> Array:
     return over_batch(_trilinear, points=(points, 2), grid=(grid, 4))
 
 
+@jax.custom_jvp
+def _blend(rows: Array, cells: list[Array], weights: list[Array]) -> Array:
+    """(B, cells, C), and for each corner (B, N) and (B, N, 1) -> (B, N, C). XLA fuses these gathers."""
+    return sum((weight * gather(rows, cell) for cell, weight in zip(cells, weights, strict=True)), jnp.zeros(()))
+
+
+@_blend.defjvp
+def _blend_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """One gather here, as its transpose is then one scatter. Eight would each write a whole grid."""
+    cells, weights = (jnp.stack(corners, 2) for corners in primals[1:])
+    return _blend(*primals), (weights * gather(tangents[0], cells)).sum(2)
+
+
 def _trilinear(points: Array, grid: Array) -> Array:
     resolution = grid.shape[1]
-    rows = grid.reshape(len(grid), resolution**3, grid.shape[-1])
     where = _grid_coordinates(points, resolution)
     low, high = jnp.floor(where), jnp.ceil(where)
-    fraction = where - low
-    total = jnp.zeros(())
-    for corner in itertools.product((False, True), repeat=3):
-        upper = jnp.array(corner)
-        weight = jnp.where(upper, fraction, 1 - fraction).prod(-1, keepdims=True)
-        total += weight * gather(rows, _cell_number(jnp.where(upper, high, low), resolution))
-    return total.astype(grid.dtype)
+    fraction, corners = where - low, np.array(list(itertools.product((False, True), repeat=3)))
+    weights = [jnp.where(upper, fraction, 1 - fraction).prod(-1, keepdims=True) for upper in corners]
+    cells = [_cell_number(jnp.where(upper, high, low), resolution) for upper in corners]
+    return _blend(grid.reshape(len(grid), resolution**3, grid.shape[-1]), cells, weights).astype(grid.dtype)
