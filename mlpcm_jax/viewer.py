@@ -41,9 +41,9 @@ class Viewer:
         self._label = gui.add_dropdown("Class", [_ANY, *model.classes], visible=bool(model.classes))
         self._seed = gui.add_number("Seed", 0, min=0, max=_LAST_SEED, step=1)
         self._steps = gui.add_slider("Steps", 1, 8, 1, 4, visible="student" in model.weights)
-        self._strength = gui.add_slider("Variation", 0.0, 1.0, 0.05, 0.0)
+        self._strength: Any = gui.add_slider("Variation", 0.0, 1.0, 0.05, 0.0)
         self._variant = gui.add_number("Variation seed", 0, min=0, max=_LAST_SEED, step=1)
-        self._share = gui.add_slider("Interpolation", 0.0, 1.0, 1 / (_FRAMES - 1), 0.0)
+        self._share: Any = gui.add_slider("Interpolation", 0.0, 1.0, 1 / (_FRAMES - 1), 0.0)
         self._towards = gui.add_number("Towards seed", 1, min=0, max=_LAST_SEED, step=1)
         self._as_mesh = gui.add_checkbox("Mesh", False)
         self._controls: list[Any] = [self._source, self._label, self._seed, self._steps, self._strength]
