@@ -8,7 +8,7 @@ from typing import Any
 
 from mlpcm_jax.cli import process
 
-process.tune("train")
+process.tune()
 
 import jax
 import numpy as np

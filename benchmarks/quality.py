@@ -8,7 +8,7 @@ from typing import Any
 
 from mlpcm_jax.cli import process
 
-process.tune("evaluate")
+process.tune()
 
 import numpy as np
 

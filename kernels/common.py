@@ -1,10 +1,14 @@
 """What the backends share: the distance, and padding to whole blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+
+class KernelUnavailable(RuntimeError):
+    """A kernel cannot be compiled or loaded on this machine."""
 
 
 def squared_distance(a: Sequence[Array], b: Sequence[Array]) -> Array:
@@ -14,6 +18,16 @@ def squared_distance(a: Sequence[Array], b: Sequence[Array]) -> Array:
     """
     dx, dy, dz = a[0] - b[0], a[1] - b[1], a[2] - b[2]
     return dx * dx + dy * dy + dz * dz
+
+
+def sorting_network(size: int) -> Iterator[tuple[int, int]]:
+    """The comparators of Batcher's odd-even merge sort, for a power of two."""
+    for run in (2**e for e in range(size.bit_length() - 1)):
+        for gap in (run >> e for e in range(run.bit_length())):
+            for first in range(gap % run, size - gap, 2 * gap):
+                for i in range(first, first + min(gap, size - first - gap)):
+                    if i // (2 * run) == (i + gap) // (2 * run):
+                        yield i, i + gap
 
 
 def term_count(terms: Callable[..., list[Array]], queries: Array, points: Array) -> int:
@@ -33,5 +47,5 @@ def pad_axis(array: Array, axis: int, multiple: int, value: float | None = 0) ->
 
 
 def planar(points: Array, multiple: int, value: float = 0) -> Array:
-    """(B, N, 3) -> (B, 3, padded N). Padding with infinity adds points that are nobody's neighbour."""
+    """(B, N, C) -> (B, C, padded N). Padding with infinity adds points that are nobody's neighbour."""
     return pad_axis(points.swapaxes(1, 2), 2, multiple, value)

@@ -5,7 +5,7 @@ across a warp is one instruction.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,6 @@ from mlpcm_jax.kernels.gpu_stream import LANES, launch, load, splat, strided
 
 _MOST_IN_REGISTERS = 4096
 _TILE = 2048
-_FAR = np.float32(np.inf).view(np.int32)
 _TAKEN = np.int32(-(2**31))  # The gap of chosen points and of padding, which loses even to a duplicate's 0.
 _NOWHERE = np.int32(2**31 - 1)
 
@@ -29,8 +28,8 @@ def _positions(size: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=strided(size))
 
 
-def _first_gaps(position: Array, size: int) -> Array:
-    return jnp.where(position < size, splat(_FAR, len(position)), _TAKEN)
+def _first_gaps(ref: Any, position: Array, size: int) -> Array:
+    return jnp.where(position < size, lax.bitcast_convert_type(load(ref), jnp.int32), _TAKEN)
 
 
 def _narrow(gap: Array, position: Array, xyz: Sequence[Array], last: Array, last_xyz: Sequence[Array]) -> Array:
@@ -56,7 +55,8 @@ def _in_registers(points_ref: Any, out_ref: Any, cloud: Any, chosen: Any, *, siz
         gap = _narrow(gap, position, xyz, last, [cloud[axis, last] for axis in range(3)])
         return gap, _widest(gap, position)
 
-    lax.fori_loop(0, count, step, (_first_gaps(position, size), jnp.int32(0)))
+    gap = _first_gaps(points_ref.at[b, 3], position, size)
+    lax.fori_loop(0, count, step, (gap, _widest(gap, position)))
     out_ref[b] = chosen[...]
 
 
@@ -64,34 +64,38 @@ def _in_tiles(points_ref: Any, out_ref: Any, gap_ref: Any, *, size: int, count: 
     """For larger clouds the gaps live in global memory, where each lane meets only what it wrote itself."""
     b, tiles, lane = lax.axis_index("cloud"), np.int32(pl.cdiv(size, _TILE)), _positions(_TILE)
 
-    @pl.loop(np.int32(0), tiles)
-    def _(t: Array) -> None:
-        gap_ref[b, pl.ds(t * _TILE, _TILE)] = _first_gaps(lane + t * _TILE, size)
+    def sweep(new_gaps: Callable[[Any, Array], Array]) -> Array:
+        """Stores each tile's new gaps, and returns the point with the widest."""
+
+        def over_tile(t: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            rows, position = pl.ds(t * _TILE, _TILE), lane + t * _TILE
+            gap_ref[b, rows] = gap = new_gaps(rows, position)
+            return jnp.maximum(gap, best[0]), jnp.where(gap > best[0], position, best[1])
+
+        return _widest(*lax.fori_loop(np.int32(0), tiles, over_tile, (splat(_TAKEN, _TILE), lane)))
 
     def step(j: Array, last: Array) -> Array:
         out_ref[b, j] = last
         last_xyz = [points_ref[b, axis, last] for axis in range(3)]
 
-        def over_tile(t: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            rows, position = pl.ds(t * _TILE, _TILE), lane + t * _TILE
+        def narrowed(rows: Any, position: Array) -> Array:
             xyz = [load(points_ref.at[b, axis, rows]) for axis in range(3)]
-            gap_ref[b, rows] = gap = _narrow(load(gap_ref.at[b, rows]), position, xyz, last, last_xyz)
-            return jnp.maximum(gap, best[0]), jnp.where(gap > best[0], position, best[1])
+            return _narrow(load(gap_ref.at[b, rows]), position, xyz, last, last_xyz)
 
-        return _widest(*lax.fori_loop(np.int32(0), tiles, over_tile, (splat(_TAKEN, _TILE), lane)))
+        return sweep(narrowed)
 
-    lax.fori_loop(0, count, step, jnp.int32(0))
+    lax.fori_loop(0, count, step, sweep(lambda rows, position: _first_gaps(points_ref.at[b, 3, rows], position, size)))
 
 
 def farthest_point_sample(points: Array, count: int, interpret: bool = False) -> Array:
-    """(B, N, 3) -> (B, count) int32. Starts at 0, takes the lowest index on ties and never repeats."""
+    """As the reference."""
     batch, size, _ = points.shape
     small = size <= _MOST_IN_REGISTERS
     points = planar(points, LANES if small else _TILE)
     out_type = [jax.ShapeDtypeStruct((batch, round_up(count, LANES)), jnp.int32)]
     scratch = []
     if small:
-        scratch = [plgpu.SMEM(points.shape[1:], jnp.float32), plgpu.SMEM(out_type[0].shape[1:], jnp.int32)]
+        scratch = [plgpu.SMEM((3, points.shape[2]), jnp.float32), plgpu.SMEM(out_type[0].shape[1:], jnp.int32)]
     else:
         out_type.append(jax.ShapeDtypeStruct((batch, points.shape[2]), jnp.int32))
     body = functools.partial(_in_registers if small else _in_tiles, size=size, count=count)

@@ -9,12 +9,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from mlpcm_jax.kernels.common import pad_axis, planar, round_up, squared_distance
+from mlpcm_jax.kernels.fps.reference import TAKEN
 from mlpcm_jax.kernels.tpu_tiles import LANES, SUBLANES, launch, least, positions
 
 _MOST_SIDE_BY_SIDE = 8192
 
 
-def _kernel(points_ref: Any, out_ref: Any, *, size: int, count: int, spread: bool) -> None:
+def _kernel(points_ref: Any, out_ref: Any, *, count: int, spread: bool) -> None:
     shape = points_ref.shape[1:]
     index = positions(shape, 1) + (positions(shape, 0) * shape[1] if spread else 0)
     axes = (0, 1) if spread else (1,)
@@ -23,29 +24,28 @@ def _kernel(points_ref: Any, out_ref: Any, *, size: int, count: int, spread: boo
         gap, last, chosen = carry
         xyz, is_last = [points_ref[axis] for axis in range(3)], index == last
         distance = squared_distance(xyz, [jnp.where(is_last, axis, 0).sum(axes, keepdims=True) for axis in xyz])
-        # A chosen point gets a negative gap, like padding, so it loses even to a duplicate of itself.
-        gap = jnp.where(is_last, -1, jnp.where(distance < gap, distance, gap))
+        gap = jnp.where(is_last, TAKEN, jnp.where(distance < gap, distance, gap))
         chosen = jnp.where(lax.broadcasted_iota(jnp.int32, chosen.shape, 1) == j, last, chosen)
         return gap, least(-gap, index, axes)[1], chosen
 
-    gap = jnp.where(index < size, jnp.float32(jnp.inf), -1)
-    first = jnp.zeros((1 if spread else SUBLANES, 1), jnp.float32)
+    gap = points_ref[3]
+    first = least(-gap, index, axes)[1]
     chosen = lax.fori_loop(0, count, step, (gap, first, jnp.zeros(out_ref.shape, jnp.float32)))[2]
     out_ref[...] = chosen.astype(jnp.int32)
 
 
 def farthest_point_sample(points: Array, count: int, interpret: Any = False) -> Array:
-    """(B, N, 3) -> (B, count) int32. Starts at 0, takes the lowest index on ties and never repeats."""
+    """As the reference."""
     batch, size, _ = points.shape
     spread = batch == 1 or size > _MOST_SIDE_BY_SIDE
     if spread:
-        blocks = planar(points, SUBLANES * LANES).reshape(batch, 3, SUBLANES, -1)
+        blocks = planar(points, SUBLANES * LANES, TAKEN).reshape(batch, 4, SUBLANES, -1)
     else:
-        blocks = pad_axis(planar(points, LANES), 0, SUBLANES)
+        blocks = pad_axis(planar(points, LANES, TAKEN), 0, SUBLANES)
         blocks = blocks.reshape(-1, SUBLANES, *blocks.shape[1:]).swapaxes(1, 2)
     out_block = (1 if spread else SUBLANES, round_up(count, LANES))
     chosen = launch(
-        functools.partial(_kernel, size=size, count=count, spread=spread),
+        functools.partial(_kernel, count=count, spread=spread),
         ("parallel",),
         grid=(len(blocks),),
         in_specs=[pl.BlockSpec((None, *blocks.shape[1:]), lambda b: (b, 0, 0, 0))],

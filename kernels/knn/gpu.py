@@ -1,12 +1,10 @@
 """Exact k nearest neighbours on Mosaic GPU. Each lane keeps its query's best candidates sorted in registers."""
 
-from collections.abc import Iterator
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mlpcm_jax.kernels.common import squared_distance
+from mlpcm_jax.kernels.common import sorting_network, squared_distance
 from mlpcm_jax.kernels.gpu_stream import LANES, stream
 
 _MOST_BY_INSERTION = 8
@@ -38,20 +36,10 @@ def _insert(best: list[Candidate], new: list[Candidate]) -> list[Candidate]:
     return best
 
 
-def _sorting_network(size: int) -> Iterator[tuple[int, int]]:
-    """The comparators of Batcher's odd-even merge sort, for a power of two."""
-    for run in (2**e for e in range(size.bit_length() - 1)):
-        for gap in (run >> e for e in range(run.bit_length())):
-            for first in range(gap % run, size - gap, 2 * gap):
-                for i in range(first, first + min(gap, size - first - gap)):
-                    if i // (2 * run) == (i + gap) // (2 * run):
-                        yield i, i + gap
-
-
 def _merge(best: list[Candidate], new: list[Candidate]) -> list[Candidate]:
     """Sorts as many new candidates as there are slots, without branches, and keeps the better half of both."""
     size = len(best)
-    for a, b in _sorting_network(size):
+    for a, b in sorting_network(size):
         new[a], new[b] = _order(new[a], new[b])
     best = [_order(kept, rival)[0] for kept, rival in zip(best, reversed(new), strict=True)]  # Bitonic.
     for half in (size >> e for e in range(1, size.bit_length())):

@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summary)
     command = parser.parse_args(arguments[:1]).command
     parser = argparse.ArgumentParser(prog=f"mlpcm {command}", description=_COMMANDS[command], allow_abbrev=False)
-    process.tune(command)
+    process.tune()
     warnings.formatwarning = lambda message, *_, **__: f"mlpcm {command}: {message}\n"
     try:
         importlib.import_module(f"mlpcm_jax.cli.{command}").run(parser, arguments[1:])

@@ -5,17 +5,15 @@ import os
 import platform
 import sys
 
-from mlpcm_jax.machine import cache_folder, cores
+from mlpcm_jax.machine import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def tune(command: str) -> None:
+def tune() -> None:
     """Does nothing in a process that has imported JAX already, as that is someone else's."""
     if "jax" in sys.modules:
         return
-    if command == "evaluate":  # A pair of clouds is too little work to share, so each core takes pairs of its own.
-        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(cores()))
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     if platform.libc_ver()[0] == "glibc":
         # XLA allocates a CPU step's scratch memory anew at every call. By default glibc hands it back to the kernel

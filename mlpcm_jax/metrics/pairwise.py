@@ -19,8 +19,9 @@ from numpy.typing import ArrayLike
 from mlpcm_jax import devices
 from mlpcm_jax.io.storage import write_bytes
 from mlpcm_jax.machine import cores
-from mlpcm_jax.ops import shapes
-from mlpcm_jax.ops.transport import emd, scoring_chamfer
+from mlpcm_jax.ops import cpu, shapes
+from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
+from mlpcm_jax.ops.transport import emd
 from mlpcm_jax.schema import require
 from mlpcm_jax.terminal import console, progress_bar
 
@@ -32,10 +33,24 @@ _SECONDS_WORTH_ANNOUNCING = 10
 _remembered: OrderedDict[str, np.ndarray] = OrderedDict()
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance, tree_sizes: tuple[int, int] | None) -> Array:
+    """(R, N, 3), (C, M, 3), (P, 2) -> (P,). With `tree_sizes`, N and M, the clouds are given as their trees."""
+    if tree_sizes:
+        on_one_device = functools.partial(cpu.module("chamfer.cpu").between_trees, sizes=tree_sizes)
+        mesh, split, whole = devices.by_rows().mesh, devices.by_rows().spec, devices.everywhere().spec
+        over_pairs = jax.shard_map(
+            on_one_device, mesh=mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
+        )
+        return over_pairs(rows, columns, pairs)
     a, b = rows[pairs[:, 0]], columns[pairs[:, 1]]
     return scoring_chamfer(a, b) if distance == "cd" else emd(a, b, distance)
+
+
+@jax.jit
+def _trees(clouds: Array) -> Array:
+    """A CPU builds each cloud's tree once, for all its pairs."""
+    return cpu.module("native.tree").build(clouds)
 
 
 class Matrix:
@@ -80,15 +95,22 @@ class Matrix:
         if self.distance == "exact":
             each = min(256, cores() * math.ceil(2**22 / points**2))
         elif jax.default_backend() == "cpu":
-            each = min(1024, math.ceil(2 ** (28 if self.distance == "cd" else 25) / points**2))
+            each = cores() * min(128, math.ceil(2**18 / points if self.distance == "cd" else 2**25 / points**2))
         else:
             each = math.ceil(2**23 / max(points, 1024))
         return min(each, math.ceil(self._wanted.size / jax.device_count())) * jax.device_count()
 
     @functools.cached_property
     def _run(self) -> Callable[[np.ndarray], Array]:
-        rows, columns = devices.replicate(self._sets)
-        return lambda pairs: _tile(rows, columns, devices.split(np.resize(pairs, (self._tile_size, 2))), self.distance)
+        sets, sizes = self._sets, None
+        if self.distance == "cd" and cpu.runs("native.tree", "chamfer.cpu"):
+            sets, sizes = tuple(np.asarray(_trees(clouds)) for clouds in sets), tuple(x.shape[1] for x in sets)
+        rows, columns = devices.replicate(sets)
+
+        def run(pairs: np.ndarray) -> Array:
+            return _tile(rows, columns, devices.split(np.resize(pairs, (self._tile_size, 2))), self.distance, sizes)
+
+        return run
 
     def seconds_a_pair(self) -> float:
         pairs = np.argwhere(self._wanted)[: self._tile_size].astype(np.int32)

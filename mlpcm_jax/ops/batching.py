@@ -42,23 +42,25 @@ def _split_batch(mesh: AbstractMesh, batch: tuple[int, ...], batched: list[tuple
     return split
 
 
-def over_batch(function: Callable[..., Any], **named: tuple[Array, int]) -> Any:
+def over_batch(function: Callable[..., Any], **given: tuple[Array | None, int]) -> Any:
     """Calls `function` on each (array, number of its own axes), with the batch axes broadcast and merged into one.
 
-    On a mesh, each device calls it on its own clouds. The partitioner cannot see into a kernel or a selection,
+    An array that is None stays None. On a mesh, each device calls it on its own clouds. The partitioner cannot see into a kernel or a selection,
     and would otherwise gather the whole batch on every device.
     """
+    named = {name: (jnp.asarray(array), rank) for name, (array, rank) in given.items() if array is not None}
     arrays, ranks = zip(*named.values(), strict=True)
-    leading = {name: array.shape[:-rank] for name, (array, rank) in named.items()}
+    leading = {name: array.shape[: array.ndim - rank] for name, (array, rank) in named.items()}
     batch = batch_shape(leading)
 
     def local(*parts: Array) -> Any:
-        shape = np.broadcast_shapes(*(part.shape[:-rank] for part, rank in zip(parts, ranks, strict=True)))
-        flat = [
-            jnp.broadcast_to(part, shape + part.shape[-rank:]).reshape(math.prod(shape), *part.shape[-rank:])
-            for part, rank in zip(parts, ranks, strict=True)
-        ]
-        return jax.tree.map(lambda result: result.reshape(shape + result.shape[1:]), function(*flat))
+        own = [part.shape[part.ndim - rank :] for part, rank in zip(parts, ranks, strict=True)]
+        shape = np.broadcast_shapes(*(part.shape[: part.ndim - rank] for part, rank in zip(parts, ranks, strict=True)))
+        flat = {
+            name: jnp.broadcast_to(part, shape + axes).reshape(math.prod(shape), *axes)
+            for name, part, axes in zip(named, parts, own, strict=True)
+        }
+        return jax.tree.map(lambda result: result.reshape(shape + result.shape[1:]), function(*map(flat.get, given)))
 
     mesh = max((jax.typeof(array).sharding.mesh for array in arrays), key=lambda found: found.size)
     if mesh.size <= 1 or not _can_map_over(mesh):
@@ -82,3 +84,16 @@ def over_batch(function: Callable[..., Any], **named: tuple[Array, int]) -> Any:
         out_specs=spec(batch),
         check_vma=False,
     )(*arrays)
+
+
+def merging_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel of arrays that share a leading batch axis. Under `vmap` the new axis joins that one."""
+    wrapped = jax.custom_batching.custom_vmap(function)
+
+    @wrapped.def_vmap
+    def _(size: int, mapped: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        whole = [a if m else jnp.broadcast_to(a, (size, *a.shape)) for a, m in zip(arrays, mapped, strict=True)]
+        result = over_batch(wrapped, **{str(i): (array, array.ndim - 2) for i, array in enumerate(whole)})
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped

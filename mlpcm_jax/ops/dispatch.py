@@ -3,7 +3,8 @@
 - "xla" is the plain-JAX reference.
 - "pallas" is the kernel of whichever platform the program is lowered for. A CPU interprets the TPU kernel.
 - "auto" takes the attached accelerator's kernel once it has compiled there and matched the reference at the same
-  sizes. Otherwise it warns, once, and takes the reference. On a CPU it is the reference, or `host`.
+  sizes. Otherwise it warns, once, and takes the reference. On a CPU it is as "cpu" where that can run.
+- "cpu" is the operation's CPU kernel, which `mlpcm_jax.ops.cpu` chooses. An operation without one takes XLA.
 - "interpret_gpu" and "interpret_tpu" run that kernel in Pallas's simulator of the hardware, for debugging.
 """
 
@@ -16,14 +17,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax._src.config import _check_vma
 
-from mlpcm_jax.ops.batching import over_batch
+from mlpcm_jax.ops.batching import merging_vmap
 
-Implementation = Literal["auto", "pallas", "xla", "interpret_gpu", "interpret_tpu"]
+Implementation = Literal["auto", "cpu", "pallas", "xla", "interpret_gpu", "interpret_tpu"]
 
 _warned: set[str] = set()
 
@@ -32,16 +32,20 @@ def accelerator() -> Literal["gpu", "tpu"] | None:
     return {"gpu": "gpu", "tpu": "tpu"}.get(jax.default_backend())  # type: ignore[return-value]
 
 
+def warn_once(name: str, message: str) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(message, stacklevel=3)
+
+
 def passes(name: str, trial: Callable[[], None]) -> bool:
     """Whether `trial` runs without an error. The first failure under each `name` is reported."""
     try:
         with ThreadPoolExecutor(1) as pool:  # A new thread is outside the caller's trace and mesh.
             pool.submit(trial).result()
     except Exception as error:  # A compiler may raise anything, and "auto" has to survive it.
-        if name not in _warned:
-            _warned.add(name)
-            reason = " ".join(str(error).split())[:200]
-            warnings.warn(f"{name} takes the XLA path: its kernel failed on this device ({reason})", stacklevel=2)
+        reason = " ".join(str(error).split())[:200]
+        warn_once(name, f"{name} takes the XLA path: its kernel failed on this device ({reason})")
         return False
     return True
 
@@ -72,26 +76,14 @@ class Kernel:
     def __call__(self, implementation: Implementation, *arrays: Array, **static: Any) -> Any:
         if implementation not in get_args(Implementation):
             raise ValueError(f"implementation must be one of {get_args(Implementation)}, not {implementation!r}")
-
-        @jax.custom_batching.custom_vmap
-        def run(*arrays: Array) -> Any:
-            return self._run(implementation, arrays, static)
-
-        @run.def_vmap
-        def _(size: int, mapped: list[bool], *arrays: Array) -> tuple[Any, Any]:
-            """Under `vmap` the new axis joins the batch axis, so a kernel only ever runs in the form that was tried."""
-            whole = [a if m else jnp.broadcast_to(a, (size, *a.shape)) for a, m in zip(arrays, mapped, strict=True)]
-            result = over_batch(run, **{str(i): (array, array.ndim - 2) for i, array in enumerate(whole)})
-            return result, jax.tree.map(lambda _: True, result)
-
-        return run(*arrays)
+        return merging_vmap(lambda *arrays: self._run(implementation, arrays, static))(*arrays)
 
     def _run(self, implementation: Implementation, arrays: tuple[Array, ...], static: dict[str, Any]) -> Any:
         def bound(module: str, **options: Any) -> Callable[..., Any]:
             function = functools.partial(self.backend(module), **static, **options)
             return function if module == "reference" else functools.partial(_vary_like_arguments, function)
 
-        if implementation == "xla" or any(array.size == 0 for array in arrays):
+        if implementation in ("xla", "cpu") or any(array.size == 0 for array in arrays):
             return bound("reference")(*arrays)
         if implementation == "pallas":
             return lax.platform_dependent(

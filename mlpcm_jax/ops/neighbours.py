@@ -1,33 +1,20 @@
-"""Sampling, neighbour search and what is built on them. Kernels find indices; plain JAX supplies the gradients."""
+"""Sampling and neighbour search. Kernels find indices; plain JAX supplies the gradients."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from mlpcm_jax.ops import host, shapes
+from mlpcm_jax.kernels.fps.reference import with_first_gaps
+from mlpcm_jax.ops import cpu, shapes
 from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.dispatch import Implementation, Kernel
-
-
-def gather(rows: Array, index: Array) -> Array:
-    """(B, N, C), (B, ...) -> (B, ..., C): each cloud's rows at its own indices."""
-    mesh = jax.typeof(index).sharding.mesh
-    whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None  # No cloud is split over devices.
-
-    def one_cloud(table: Array, where: Array) -> Array:
-        return table.at[where].get(mode="clip", wrap_negative_indices=False, out_sharding=whole)
-
-    return jax.vmap(one_cloud)(rows, index)
-
-
-def safe_root(squares: Array) -> Array:
-    """A square root whose gradient at 0 is 0, where the true slope is infinite."""
-    return jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
+from mlpcm_jax.ops.rows import gather, is_finite, without_padding
 
 
 def _distances_only(found: tuple[Array, Array], queries: Array, points: Array) -> tuple[Array, Array]:
@@ -38,96 +25,153 @@ def _distances_only(found: tuple[Array, Array], queries: Array, points: Array) -
 
 _FPS = Kernel("fps", "farthest_point_sample")
 _KNN = Kernel("knn", "knn", _distances_only)
-_NEAREST = Kernel("chamfer", "nearest_both_ways")
 
 
 @jax.custom_jvp
-def _differentiable(distances: Array, index: Array, queries: Array, points: Array) -> Array:
-    """A kernel's (B, M, k) squared distances, with the derivative that they have at fixed neighbours."""
+def differentiable(distances: Array, index: Array, queries: Array, points: Array) -> Array:
+    """A kernel's (B, M, k) squared distances, with the derivative that the finite ones have at fixed neighbours."""
     return distances
 
 
-@_differentiable.defjvp
+@differentiable.defjvp
 def _differentiable_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     offset, change = (q[:, :, None] - gather(p, primals[1]) for q, p in (primals[2:], tangents[2:]))
-    return _differentiable(*primals), 2 * (offset * change).sum(-1)
+    found = jnp.isfinite(primals[0])
+    return differentiable(*primals), jnp.where(found, 2 * (jnp.where(found[..., None], offset, 0) * change).sum(-1), 0)
 
 
-def farthest_point_sample(points: ArrayLike, count: int, *, implementation: Implementation = "auto") -> Array:
-    """(..., N, 3) -> (..., count) int32. Starts at 0, takes the lowest index on ties and never repeats."""
+def farthest_point_sample(
+    points: ArrayLike,
+    count: int,
+    lengths: ArrayLike | None = None,
+    start: ArrayLike = 0,
+    *,
+    implementation: Implementation = "auto",
+) -> Array:
+    """(..., N, 3) -> (..., count) int32. Begins at row `start` (...,), and takes the lowest index on ties.
+
+    No row repeats, except in a cloud whose length (...,) is under `count`: its picks then begin again. Points that
+    are not finite come last, and a `start` at one gives way to the first finite point.
+    """
     (cloud,) = shapes.clouds(points=points)
-    return _farthest_point_sample(cloud, shapes.whole_number("count", count, cloud.shape[-2]), implementation)
+    size = cloud.shape[-2]
+    count, lengths = shapes.whole_number("count", count, size), shapes.lengths("lengths", lengths, cloud)
+    return _farthest_point_sample(cloud, lengths, shapes.integers("start", start, size - 1), count, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _farthest_point_sample(points: Array, count: int, implementation: Implementation) -> Array:
-    return over_batch(lambda cloud: _FPS(implementation, stop_gradient(cloud), count=count), points=(points, 2))
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _farthest_point_sample(
+    points: Array, lengths: Array | None, start: Array, count: int, implementation: Implementation
+) -> Array:
+    def all_pairs(points: Array, start: Array, count: int) -> Array:
+        return _FPS(implementation, with_first_gaps(points, start), count=count)
+
+    def sample(points: Array, lengths: Array | None, start: Array) -> Array:
+        arrays = without_padding(stop_gradient(points), lengths), start.astype(jnp.int32)
+        chosen = cpu.kernel_or(implementation, "fps.cpu.farthest_point_sample", all_pairs, *arrays, count=count)
+        if lengths is None:
+            return chosen
+        return gather(chosen[..., None], jnp.arange(count) % jnp.maximum(lengths, 1)[:, None])[..., 0]
+
+    return over_batch(sample, points=(points, 2), lengths=(lengths, 0), start=(start, 0))
+
+
+def out_of_reach(points: Array) -> Array:
+    """Moves points that are not finite to infinity, where the all-pairs kernels have their padding."""
+    return jnp.where(is_finite(points)[..., None], points, np.inf)
+
+
+def _search_all_pairs(
+    implementation: Implementation, queries: Array, points: Array, limit: Array | None = None, *, k: int
+) -> tuple[Array, Array]:
+    asked = is_finite(queries)[..., None]
+    distances, index = _KNN(implementation, jnp.where(asked, queries, 0), out_of_reach(points), k=k)
+    found = asked & (distances < np.inf)
+    nearest = jnp.where(found[..., :1], index[..., :1], is_finite(points).argmax(1).astype(jnp.int32)[:, None, None])
+    if limit is not None:
+        found &= distances <= limit[:, None, None]
+    return jnp.where(found, distances, jnp.where(asked, np.float32(np.inf), np.nan)), jnp.where(found, index, nearest)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def search(
+    queries: Array, points: Array, lengths: Array | None, radius: Any, k: int, implementation: Implementation
+) -> tuple[Array, Array]:
+    """`knn`, or with a radius `ball_query`, of checked arguments."""
+
+    def one_batch(queries: Array, points: Array, lengths: Array | None, radius: Array | None) -> tuple[Array, Array]:
+        arrays = [queries, without_padding(points, lengths)]
+        arrays += [] if radius is None else [jnp.where(radius > 0, radius, 0).astype(jnp.float32) ** 2]
+        all_pairs = functools.partial(_search_all_pairs, implementation)
+        distances, index = cpu.kernel_or(implementation, "knn.cpu.knn", all_pairs, *stop_gradient(arrays), k=k)
+        return differentiable(distances, index, queries, points), index
+
+    return over_batch(one_batch, queries=(queries, 2), points=(points, 2), lengths=(lengths, 0), radius=(radius, 0))
 
 
 def knn(
-    queries: ArrayLike, points: ArrayLike, k: int, *, implementation: Implementation = "auto"
+    queries: ArrayLike,
+    points: ArrayLike,
+    k: int,
+    lengths: ArrayLike | None = None,
+    *,
+    implementation: Implementation = "auto",
 ) -> tuple[Array, Array]:
-    """(..., M, 3), (..., N, 3) -> squared distances and int32 indices, both (..., M, k). Exact, nearest first."""
+    """(..., M, 3), (..., N, 3) -> squared distances and int32 indices, both (..., M, k). Exact, nearest first.
+
+    Only the finite points among the first `lengths` (...,) rows are found. If they are fewer than k, the other slots
+    have distance inf and repeat the nearest index. A query that is not finite has distance NaN.
+    """
     own, other = shapes.clouds(queries=queries, points=points)
     k = shapes.whole_number("k", k, other.shape[-2])
-    return host.knn(own, other, k) if host.suits(implementation, own, other, k) else _knn(own, other, k, implementation)
+    return search(own, other, shapes.lengths("lengths", lengths, other), None, k, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _knn(queries: Array, points: Array, k: int, implementation: Implementation) -> tuple[Array, Array]:
-    def search(queries: Array, points: Array) -> tuple[Array, Array]:
-        distances, index = _KNN(implementation, stop_gradient(queries), stop_gradient(points), k=k)
-        index = jnp.clip(index, 0, points.shape[1] - 1)  # Input that is not finite may have found padding.
-        return _differentiable(distances, index, queries, points), index
-
-    return over_batch(search, queries=(queries, 2), points=(points, 2))
-
-
-def chamfer(a: ArrayLike, b: ArrayLike, *, squared: bool = True, implementation: Implementation = "auto") -> Array:
-    """(..., N, 3), (..., M, 3) -> (...,): the mean squared distance to the nearest point each way, added.
-
-    With `squared=False` the distances are plain. A cloud with a non-finite point gives NaN.
-    """
-    own, other = shapes.clouds(a=a, b=b)
-    if host.suits(implementation, own, other, 1) and host.suits(implementation, other, own, 1):
-        forward, backward = (host.knn(*pair, 1)[0] ** (1 if squared else 0.5) for pair in ((own, other), (other, own)))
-        return forward.mean((-2, -1)) + backward.mean((-2, -1))
-    return _chamfer(own, other, squared, implementation)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _chamfer(a: Array, b: Array, squared: bool, implementation: Implementation) -> Array:
-    def one_way(found: tuple[Array, Array], queries: Array, points: Array) -> Array:
-        distances = _differentiable(*found, queries, points)
-        distances = distances if squared else safe_root(distances)
-        return jnp.where(jnp.isfinite(queries).all((1, 2)), distances.mean((1, 2)), jnp.nan)
-
-    def both_ways(a: Array, b: Array) -> Array:
-        forward, backward = _NEAREST(implementation, stop_gradient(a), stop_gradient(b))
-        return one_way(forward, a, b) + one_way(backward, b, a)
-
-    return over_batch(both_ways, a=(a, 2), b=(b, 2))
+def ball_query(
+    queries: ArrayLike,
+    points: ArrayLike,
+    radius: ArrayLike,
+    k: int,
+    lengths: ArrayLike | None = None,
+    *,
+    implementation: Implementation = "auto",
+) -> tuple[Array, Array]:
+    """As `knn`, but a slot beyond `radius` (...,) has distance inf and repeats the nearest index."""
+    own, other = shapes.clouds(queries=queries, points=points)
+    k, radius = shapes.whole_number("k", k, other.shape[-2]), shapes.radius(radius)
+    return search(own, other, shapes.lengths("lengths", lengths, other), radius, k, implementation)
 
 
 def interpolate(
-    queries: ArrayLike, points: ArrayLike, features: ArrayLike, *, implementation: Implementation = "auto"
+    queries: ArrayLike,
+    points: ArrayLike,
+    features: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    implementation: Implementation = "auto",
 ) -> Array:
     """(..., M, 3), (..., N, 3), (..., N, C) -> (..., M, C): the three nearest points' features, weighted by 1/d².
 
-    As in PVCNN, gradients reach the features only.
+    `lengths` (...,) counts the rows of `points`. A query that is not finite, or has no point to draw on, gets 0. As
+    in PVCNN, gradients reach the features only.
     """
     own, other = shapes.clouds(queries=queries, points=points)
-    return _interpolate(own, other, shapes.point_features(features, other), implementation)
+    features, lengths = shapes.point_features(features, other), shapes.lengths("lengths", lengths, other)
+    return _interpolate(own, other, features, lengths, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _interpolate(queries: Array, points: Array, features: Array, implementation: Implementation) -> Array:
-    def blend(queries: Array, points: Array, features: Array) -> Array:
-        distances, index = _knn(stop_gradient(queries), stop_gradient(points), min(3, points.shape[1]), implementation)
+@functools.partial(jax.jit, static_argnums=4)
+def _interpolate(
+    queries: Array, points: Array, features: Array, lengths: Array | None, implementation: Implementation
+) -> Array:
+    def blend(queries: Array, points: Array, features: Array, lengths: Array | None) -> Array:
+        k = min(3, points.shape[1])
+        distances, index = search(stop_gradient(queries), stop_gradient(points), lengths, None, k, implementation)
         distances = jnp.maximum(distances, 1e-30)
         weights = distances[..., :1] / distances  # Relative to the nearest, so the unit of length does not matter.
-        weights /= weights.sum(-1, keepdims=True)
-        parts = [weights[..., i, None] * gather(features, index[..., i]) for i in range(index.shape[-1])]
-        return sum(parts[1:], parts[0]).astype(features.dtype)
+        found = distances[..., :1] < np.inf
+        weights = jnp.where(found, weights / weights.sum(-1, keepdims=True), 0)
+        parts = [weights[..., i, None] * gather(features, index[..., i]) for i in range(k)]
+        return jnp.where(found, sum(parts[1:], parts[0]), 0).astype(features.dtype)
 
-    return over_batch(blend, queries=(queries, 2), points=(points, 2), features=(features, 2))
+    return over_batch(blend, queries=(queries, 2), points=(points, 2), features=(features, 2), lengths=(lengths, 0))

@@ -1,6 +1,8 @@
 """Checks the arguments of an operation."""
 
 import operator
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,23 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+_ROWS_FOR_ORIGIN = 5
+
 
 def _origin(clouds: np.ndarray) -> np.ndarray:
-    """(..., N, 3) -> (..., 1, 3): the first point of each cloud that lies far out for its size, and 0 for others."""
-    first = clouds[..., :1, :].astype(np.float64)
-    size = np.ptp(clouds[..., :: max(1, clouds.shape[-2] // 64), :], -2, keepdims=True).max(-1, keepdims=True)
-    return np.where(np.abs(first).max(-1, keepdims=True) > 16 * size, first, 0)
+    """(..., N, 3) -> (..., 1, 3): a point of each cloud that lies far out for its size, and 0 for others.
+
+    Medians of the first finite rows decide, so that missing points, outliers and later padding have no say.
+    """
+    finite = np.isfinite(clouds).all(-1)
+    rows = np.argsort(~finite, kind="stable")[..., :_ROWS_FOR_ORIGIN, None]
+    sample = np.take_along_axis(clouds, rows, -2).astype(np.float64)
+    sample = np.where(
+        np.isfinite(sample).all(-1, keepdims=True), sample, np.nan_to_num(sample[..., :1, :], False, 0, 0, 0)
+    )
+    middle = np.quantile(sample, 0.5, -2, keepdims=True, method="lower")
+    size = np.median(np.abs(sample - middle).max(-1, keepdims=True), -2, keepdims=True)
+    return np.where(np.abs(middle).max(-1, keepdims=True) > 64 * size, middle, 0)
 
 
 def clouds(**named: ArrayLike) -> list[Array]:
@@ -28,13 +41,14 @@ def clouds(**named: ArrayLike) -> list[Array]:
             raise ValueError(f"{name} must have shape (..., N, 3), not {array.shape}")
         if array.shape[-2] == 0:
             raise ValueError(f"{name} has no points: its shape is {array.shape}")
-    if len(arrays) > 1:
+    if len({array.shape[:-2] for array in arrays}) > 1:
         batch_shape({name: array.shape[:-2] for name, array in zip(named, arrays, strict=True)})
     on_host = [array for array in arrays if isinstance(array, np.ndarray)]
     if len(on_host) == len(arrays) and any(array.dtype == np.float64 for array in on_host):
         origin = _origin(min(on_host, key=lambda array: array[..., 0, 0].size))  # One serves a broadcast cloud.
         arrays = [array - origin for array in on_host] if origin.any() else arrays
-    return [jnp.asarray(array, jnp.float32) for array in arrays]
+    with np.errstate(over="ignore"):  # NumPy arrays stay on the host, as `jit` moves them far sooner than `asarray`.
+        return [array if array.dtype == np.float32 else array.astype(np.float32) for array in arrays]  # type: ignore[misc]
 
 
 def batch_shape(leading: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
@@ -67,3 +81,44 @@ def whole_number(name: str, value: int, points: int | None = None) -> int:
     if points is not None and value > points:
         raise ValueError(f"{name}={value} is more than the {points} points of the cloud")
     return value
+
+
+def integers(name: str, values: ArrayLike, most: int) -> Any:
+    """Checks whole numbers from 0 to `most`. Of traced values, only the type can be checked."""
+    if type(values) is int and 0 <= values <= most:
+        return values
+    array = _as_array(values)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must hold integers, not {array.dtype}")
+    if isinstance(array, np.ndarray) and (wrong := array[(array < 0) | (array > most)]).size:
+        raise ValueError(f"{name} must be from 0 to {most}, not {wrong[0]}")
+    return array.astype(np.int32)
+
+
+def lengths(name: str, values: ArrayLike | None, points: Array) -> Any:
+    """Checks how many rows (...,) of each of the clouds (..., N, 3) are not padding."""
+    return None if values is None else integers(name, values, points.shape[-2])
+
+
+def pair_of_lengths(values: Sequence[ArrayLike | None] | None, a: Array, b: Array) -> tuple[Any, Any]:
+    if values is None:
+        return None, None
+    if not isinstance(values, tuple | list) or len(values) != 2:
+        raise ValueError("lengths must be a pair: the lengths of a, and those of b")
+    return lengths("the lengths of a", values[0], a), lengths("the lengths of b", values[1], b)
+
+
+def radius(values: ArrayLike) -> Any:
+    array = _as_array(values)
+    if isinstance(array, np.ndarray) and not (array >= 0).all():
+        raise ValueError(f"radius must be at least 0, not {array.min()}")
+    return array.astype(np.float32)
+
+
+def _as_array(values: ArrayLike) -> Any:
+    """On the host, where it can be checked, unless it is traced or lies on other hosts."""
+    hidden = any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(values)
+    )
+    return jnp.asarray(values) if hidden else np.asarray(values)

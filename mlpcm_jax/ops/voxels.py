@@ -13,19 +13,23 @@ from mlpcm_jax.kernels.voxel_scatter import reference
 from mlpcm_jax.ops import shapes
 from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.dispatch import Implementation, Kernel
-from mlpcm_jax.ops.neighbours import gather
+from mlpcm_jax.ops.rows import gather, is_finite, without_padding
 
 _SCATTER = Kernel("voxel_scatter", "scatter_sum")
 _MAX_RESOLUTION = 1290  # The last whose cells an int32 can number.
 
 
-def _grid_coordinates(points: Array, resolution: int) -> Array:
-    """(B, N, 3) -> (B, N, 3) in [0, r - 1]: centred, with the cloud's bounding sphere inscribed in the grid."""
-    points = lax.stop_gradient(points)
-    points -= points[:, :1]  # Exact for a cloud far from the origin, whose mean would be rounded.
-    points -= points.mean(1, keepdims=True)
+def _grid_coordinates(points: Array, resolution: int) -> tuple[Array, Array]:
+    """(B, N, 3) -> (B, N, 3) in [0, r - 1], and which points are finite, (B, N, 1).
+
+    The finite points are centred, with their bounding sphere inscribed in the grid.
+    """
+    points, finite = lax.stop_gradient(points), is_finite(points)[..., None]
+    # Subtracting one of them is exact for a cloud far from the origin, whose mean would be rounded.
+    points = jnp.where(finite, points - gather(points, finite.argmax(1)), 0)
+    points = jnp.where(finite, points - points.sum(1, keepdims=True) / finite.sum(1, jnp.float32, keepdims=True), 0)
     radius = jnp.sqrt((points**2).sum(-1, keepdims=True).max(1, keepdims=True))
-    return jnp.clip((points / jnp.where(radius > 0, 2 * radius, 1) + 0.5) * resolution, 0, resolution - 1)
+    return jnp.clip((points / jnp.where(radius > 0, 2 * radius, 1) + 0.5) * resolution, 0, resolution - 1), finite
 
 
 def _cell_number(cell: Array, resolution: int) -> Array:
@@ -45,16 +49,22 @@ _scatter.defvjp(
 
 
 def voxelize(
-    points: ArrayLike, features: ArrayLike, resolution: int, *, implementation: Implementation = "auto"
+    points: ArrayLike,
+    features: ArrayLike,
+    resolution: int,
+    lengths: ArrayLike | None = None,
+    *,
+    implementation: Implementation = "auto",
 ) -> Array:
     """(..., N, 3), (..., N, C) -> (..., r, r, r, C): each cell's mean feature, and 0 in empty cells.
 
-    Gradients reach the features only.
+    Only the finite points among the first `lengths` (...,) rows count. Gradients reach the features only.
     """
     (cloud,) = shapes.clouds(points=points)
     if shapes.whole_number("resolution", resolution) > _MAX_RESOLUTION:
         raise ValueError(f"resolution must be at most {_MAX_RESOLUTION}, not {resolution}")
-    return _voxelize(cloud, shapes.point_features(features, cloud), int(resolution), implementation)
+    features, lengths = shapes.point_features(features, cloud), shapes.lengths("lengths", lengths, cloud)
+    return _voxelize(cloud, features, lengths, int(resolution), implementation)
 
 
 def _shares(points: Array, features: Array, resolution: int) -> tuple[Array, Array]:
@@ -62,25 +72,28 @@ def _shares(points: Array, features: Array, resolution: int) -> tuple[Array, Arr
 
     Dividing at the points, not in the far larger grid, means that the grid is written once.
     """
-    places = jnp.round(_grid_coordinates(points, resolution))
+    coordinates, finite = _grid_coordinates(points, resolution)
+    places = jnp.round(coordinates)
     cells = _cell_number(places, resolution)
-    crowd = gather(reference.scatter_sum(jnp.ones_like(points[..., :1]), cells, resolution**3), cells)
-    return places, features.astype(jnp.float32) / crowd
+    crowd = gather(reference.scatter_sum(finite.astype(jnp.float32), cells, resolution**3), cells)
+    return places, jnp.where(finite, features.astype(jnp.float32), 0) / jnp.maximum(crowd, 1)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _voxelize(points: Array, features: Array, resolution: int, implementation: Implementation) -> Array:
-    def average(points: Array, features: Array) -> Array:
-        places, shares = _shares(points, features, resolution)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _voxelize(
+    points: Array, features: Array, lengths: Array | None, resolution: int, implementation: Implementation
+) -> Array:
+    def average(points: Array, features: Array, lengths: Array | None) -> Array:
+        places, shares = _shares(without_padding(points, lengths), features, resolution)
         grid = _scatter(shares, _cell_number(places, resolution), resolution**3, implementation)
         return grid.astype(features.dtype).reshape(len(grid), *[resolution] * 3, features.shape[-1])
 
-    return over_batch(average, points=(points, 2), features=(features, 2))
+    return over_batch(average, points=(points, 2), features=(features, 2), lengths=(lengths, 0))
 
 
 def _suits_a_cpu(implementation: Implementation) -> bool:
     """Accelerators have dense convolutions near their peak, and no other form has been timed on one."""
-    return implementation == "auto" and jax.default_backend() == "cpu"
+    return implementation in ("auto", "cpu") and jax.default_backend() == "cpu"
 
 
 def convolve(grid: Array, kernel: Array, implementation: Implementation = "auto") -> Array:
@@ -104,7 +117,7 @@ def voxelize_and_convolve(
 ) -> Array:
     """`convolve` of `voxelize`, for (B, N, 3) points. The grid is mostly empty, so a CPU multiplies at the points."""
     if not _suits_a_cpu(implementation) or points.shape[1] > resolution**3:
-        return convolve(_voxelize(points, features, resolution, implementation), kernel, implementation)
+        return convolve(_voxelize(points, features, None, resolution, implementation), kernel, implementation)
     places, shares = _shares(points, features, resolution)
     reached = places[:, :, None] + 1 - np.indices((3, 3, 3)).reshape(3, -1).T
     # A cell number beyond the last is dropped by the scatter.
@@ -118,22 +131,25 @@ def voxelize_and_convolve(
     return grid.astype(features.dtype).reshape(len(points), *[resolution] * 3, -1)
 
 
-def devoxelize(points: ArrayLike, grid: ArrayLike, *, implementation: Implementation = "auto") -> Array:
+def devoxelize(
+    points: ArrayLike, grid: ArrayLike, lengths: ArrayLike | None = None, *, implementation: Implementation = "auto"
+) -> Array:
     """(..., N, 3), (..., r, r, r, C) -> (..., N, C) by trilinear interpolation. Gradients reach the grid only.
 
-    It is eight gathers that XLA fuses, so it has no Pallas kernel.
+    A point that is not finite, or beyond `lengths` (...,), gets 0. XLA fuses the eight gathers, so it has no kernel.
     """
     if implementation not in ("auto", "xla"):
         raise ValueError(f'devoxelize has the implementations "auto" and "xla", not {implementation!r}')
     cube = shapes.floating(jnp.asarray(grid))
     if cube.ndim < 4 or len(set(cube.shape[-4:-1])) > 1 or cube.shape[-2] == 0:
         raise ValueError(f"grid must have shape (..., r, r, r, C), not {cube.shape}")
-    return _devoxelize(*shapes.clouds(points=points), cube)
+    (cloud,) = shapes.clouds(points=points)
+    return _devoxelize(cloud, cube, shapes.lengths("lengths", lengths, cloud))
 
 
 @jax.jit
-def _devoxelize(points: Array, grid: Array) -> Array:
-    return over_batch(_trilinear, points=(points, 2), grid=(grid, 4))
+def _devoxelize(points: Array, grid: Array, lengths: Array | None) -> Array:
+    return over_batch(_trilinear, points=(points, 2), grid=(grid, 4), lengths=(lengths, 0))
 
 
 @jax.custom_jvp
@@ -149,11 +165,11 @@ def _blend_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _blend(*primals), (weights * gather(tangents[0], cells)).sum(2)
 
 
-def _trilinear(points: Array, grid: Array) -> Array:
+def _trilinear(points: Array, grid: Array, lengths: Array | None) -> Array:
     resolution = grid.shape[1]
-    where = _grid_coordinates(points, resolution)
+    where, finite = _grid_coordinates(without_padding(points, lengths), resolution)
     low, high = jnp.floor(where), jnp.ceil(where)
     fraction, corners = where - low, np.array(list(itertools.product((False, True), repeat=3)))
-    weights = [jnp.where(upper, fraction, 1 - fraction).prod(-1, keepdims=True) for upper in corners]
+    weights = [finite * jnp.where(upper, fraction, 1 - fraction).prod(-1, keepdims=True) for upper in corners]
     cells = [_cell_number(jnp.where(upper, high, low), resolution) for upper in corners]
     return _blend(grid.reshape(len(grid), resolution**3, grid.shape[-1]), cells, weights).astype(grid.dtype)

@@ -13,7 +13,7 @@ from mlpcm_jax.inference.lila import LilaModel
 from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.io.pictures import Y_UP
 from mlpcm_jax.models.lila import STATISTICS, Lila, LilaConfig
-from mlpcm_jax.ops.neighbours import safe_root
+from mlpcm_jax.ops.chamfer_distance import safe_root
 from mlpcm_jax.training import validation
 from mlpcm_jax.training.config import LilaRunConfig
 from mlpcm_jax.training.stage import Inputs, Metrics, Stage

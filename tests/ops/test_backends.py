@@ -12,8 +12,8 @@ from mlpcm_jax import ops
 from mlpcm_jax.kernels.knn import gpu as gpu_knn
 
 # "pallas" is native on an accelerator, and the TPU kernel interpreted on a CPU. The simulators are slow.
-FAST = ["xla", "pallas", "auto"]
-every_backend = pytest.mark.parametrize("backend", ["xla", "pallas", "interpret_gpu", "interpret_tpu"])
+FAST = ["xla", "cpu", "pallas", "auto"]
+every_backend = pytest.mark.parametrize("backend", ["xla", "cpu", "pallas", "interpret_gpu", "interpret_tpu"])
 fast_backends = pytest.mark.parametrize("backend", FAST)
 
 

@@ -27,7 +27,7 @@ def every_operation(a, b, backend):
     )
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", ["xla", "auto", "pallas"])
 def test_batch_axes_broadcast_like_vmap(backend, random):
     a, b = (random.normal(size=shape).astype(np.float32) for shape in [(2, 3, 20, 3), (3, 9, 3)])
     single = jax.jit(lambda a, b: every_operation(a, b, backend))
@@ -88,7 +88,7 @@ def test_auto_takes_a_kernel_only_if_it_works(fault, monkeypatch, random):
         warnings.simplefilter("always")
         for size in (30, 31):
             function = jax.jit(lambda points: neighbours._FPS("auto", points, count=5))
-            lowered = function.trace(random.normal(size=(1, size, 3))).lower(lowering_platforms=("cuda",))
+            lowered = function.trace(random.normal(size=(1, size, 4))).lower(lowering_platforms=("cuda",))
             assert ("stablehlo.xor" in lowered.as_text()) == (fault is None)
     dispatch._matches_reference.cache_clear()
     assert sum("takes the XLA path" in str(warning.message) for warning in said) == (fault is not None)

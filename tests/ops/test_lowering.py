@@ -6,7 +6,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from mlpcm_jax import ops
-from mlpcm_jax.ops.transport import emd, scoring_chamfer
+from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
+from mlpcm_jax.ops.transport import emd
 
 PALLAS = {"implementation": "pallas"}
 OPERATIONS = {

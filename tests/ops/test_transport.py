@@ -6,9 +6,9 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from mlpcm_jax.metrics import emd
-from mlpcm_jax.ops.transport import scoring_chamfer
+from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
 
-every_backend = pytest.mark.parametrize("backend", ["xla", "pallas", "interpret_gpu", "interpret_tpu"])
+every_backend = pytest.mark.parametrize("backend", ["xla", "cpu", "pallas", "interpret_gpu", "interpret_tpu"])
 approximate = pytest.mark.parametrize("kind", ["lion", "pointflow"])
 
 
@@ -43,7 +43,7 @@ def test_value_and_gradient(backend, kind, random):
     check_value_and_gradient(backend, kind, *random.uniform(-0.4, 0.4, (2, 37, 3)).astype(np.float32))
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", ["xla", "cpu", "pallas"])
 @pytest.mark.parametrize(("size", "spread"), [(1, 0.4), (1100, 0.4), (30, 8)])
 def test_other_sizes_and_mass_left_for_the_last_round(backend, size, spread, random):
     check_value_and_gradient(backend, "lion", *random.uniform(-spread, spread, (2, size, 3)).astype(np.float32))
