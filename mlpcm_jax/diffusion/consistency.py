@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, Start, add_noise, normal, predict, stratified
 from mlpcm_jax.diffusion.solvers import ODE_STEPS
+from mlpcm_jax.ops import Implementation, fusion
 
 MAX_STEPS = 8
 
@@ -56,7 +57,12 @@ def sampling_times(steps: int, first: float, last: float) -> tuple[float, ...]:
 
 
 def sample(
-    student: Denoiser, keys: Array, shape: tuple[int, ...], times: tuple[float, ...], start: Start | None = None
+    student: Denoiser,
+    keys: Array,
+    shape: tuple[int, ...],
+    times: tuple[float, ...],
+    start: Start | None = None,
+    implementation: Implementation = "xla",
 ) -> Array:
     """(B,) keys -> (B, *shape). Each step noises the last estimate afresh and maps it back to time 0.
 
@@ -64,9 +70,9 @@ def sample(
     """
     first, latest = start or (jnp.zeros((len(keys), *shape), jnp.float32), jnp.full(len(keys), STEPS, jnp.float32))
 
-    def step(i: Array, clean: Array) -> Array:
+    def step(clean: Array, i: Array) -> Array:
         time = jnp.asarray(np.divide(times, STEPS), jnp.float32)[i] * latest
         time = jnp.where(time < 1, 0, time)
         return consistency_function(student, add_noise(clean, normal(keys, shape, i), time), time)
 
-    return lax.fori_loop(0, len(times), step, first)
+    return fusion.fold(implementation, step, first, jnp.arange(len(times)))

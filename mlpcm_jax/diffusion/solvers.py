@@ -4,9 +4,10 @@ from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from mlpcm_jax.diffusion.schedule import STEPS, Denoiser, Start, add_noise, normal, predict, scales
+from mlpcm_jax.ops import Implementation, fusion
 
 Solver = Literal["ddpm", "ddim", "heun"]
 
@@ -39,7 +40,13 @@ ODE_STEPS = {"ddim": ddim_step, "heun": heun_step}
 
 
 def sample(
-    denoiser: Denoiser, keys: Array, shape: tuple[int, ...], solver: Solver, steps: int, start: Start | None = None
+    denoiser: Denoiser,
+    keys: Array,
+    shape: tuple[int, ...],
+    solver: Solver,
+    steps: int,
+    start: Start | None = None,
+    implementation: Implementation = "xla",
 ) -> Array:
     """(B,) keys -> (B, *shape), from pure noise or from `start`.
 
@@ -49,10 +56,12 @@ def sample(
     times = jnp.asarray(STEPS * np.linspace(1, 0, steps + 1) ** (1 if solver == "ddpm" else 2), jnp.float32)
     noise, share = normal(keys, shape), jnp.ones(len(keys), jnp.float32) if start is None else start[1] / STEPS
 
-    def step(i: Array, noisy: Array) -> Array:
+    def step(noisy: Array, i: Array) -> Array:
         time, to = share * times[i], share * times[i + 1]
         if solver == "ddpm":
             return ddpm_step(denoiser, noisy, time, to, normal(keys, shape, i + 1))
         return ODE_STEPS[solver](denoiser, noisy, time, to)
 
-    return lax.fori_loop(0, steps, step, noise if start is None else add_noise(start[0], noise, start[1]))
+    return fusion.fold(
+        implementation, step, noise if start is None else add_noise(start[0], noise, start[1]), jnp.arange(steps)
+    )

@@ -16,6 +16,7 @@ from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.models.hierarchy import Slots, Upper
 from mlpcm_jax.models.priors import PointDenoiser, UpperDenoiser
 from mlpcm_jax.models.vae import VAE
+from mlpcm_jax.ops import fusion
 from mlpcm_jax.schema import whole
 
 Sampler = Literal["consistency", "ddpm", "ddim", "heun"]
@@ -82,9 +83,9 @@ def sample_upper(
             noise = schedule.normal(level_keys, shape)
             return noise if start is None else schedule.add_noise(start[0][level], noise, start[1])
         denoiser, steps = upper_denoiser(config, weights[network], slots), config.sampling.upper_steps
-        if start is None:
-            return config.sampling.upper_spread * solvers.sample(denoiser, level_keys, shape, "ddim", steps)
-        return solvers.sample(denoiser, level_keys, shape, "ddim", steps, (start[0][level], start[1]))
+        noised = start and (start[0][level], start[1])
+        values = solvers.sample(denoiser, level_keys, shape, "ddim", steps, noised, config.implementation)
+        return values if start else config.sampling.upper_spread * values
 
     return run_vae(config, weights, "descend", len(keys), choose)
 
@@ -107,10 +108,13 @@ def sample_points(
         refined, sampling = "refined" in weights and start is None, config.sampling
         share, student = (sampling.refined_renoise, weights["refined"]) if refined else (1, weights["student"])
         times = consistency.sampling_times(steps, share * sampling.first_renoise, share * sampling.last_renoise)
-        latent = consistency.sample(point_denoiser(config, student, upper), keys, shape, times, start)
+        latent = consistency.sample(
+            point_denoiser(config, student, upper), keys, shape, times, start, config.implementation
+        )
     else:
-        latent = solvers.sample(point_denoiser(config, weights["teacher"], upper), keys, shape, sampler, steps, start)
-    return run_vae(config, weights, "decode", latent)
+        teacher = point_denoiser(config, weights["teacher"], upper)
+        latent = solvers.sample(teacher, keys, shape, sampler, steps, start, config.implementation)
+    return decode(config, weights, latent)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "sampler", "steps"))
@@ -131,10 +135,10 @@ def generate(
 @functools.partial(jax.jit, static_argnames="config")
 def encode(config: ModelConfig, weights: Weights, points: Array) -> tuple[Array, Upper]:
     """(B, N, 3) -> the posterior means of Z⁰ and the upper latents."""
-    return run_vae(config, weights, "encode", points)[:2]
+    return fusion.call(config.implementation, lambda: run_vae(config, weights, "encode", points)[:2])
 
 
 @functools.partial(jax.jit, static_argnames="config")
 def decode(config: ModelConfig, weights: Weights, latent_points: Array) -> Array:
     """(B, N, 3 + D_h) -> (B, N, 3)."""
-    return run_vae(config, weights, "decode", latent_points)
+    return fusion.call(config.implementation, lambda: run_vae(config, weights, "decode", latent_points))

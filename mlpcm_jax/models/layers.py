@@ -37,13 +37,13 @@ def thin(points: Array, count: int) -> tuple[Array, np.ndarray]:
     """(B, N, ...) -> at most `count` evenly spaced rows, and their indices."""
     size = points.shape[1]
     index = np.arange(min(count, size)) * size // min(count, size)
-    return (points if size <= count else points[:, index]), index.astype(np.int32)
+    return points[:, :: size // len(index)] if size % len(index) == 0 else points[:, index], index.astype(np.int32)
 
 
 class Linear(nn.Module):
     """A dense layer on the concatenation of inputs that broadcast against each other; None is left out.
 
-    The concatenation is never built, so a (B, 1, C) input is multiplied once a shape and not once a point.
+    The concatenation is not built for points, so a (B, 1, C) input is multiplied once a shape and not once a point.
     """
 
     features: int
@@ -56,6 +56,10 @@ class Linear(nn.Module):
         init = nn.initializers.zeros if self.zero else nn.initializers.variance_scaling(1, "fan_in", "uniform")
         kernel = self.param("kernel", init, (int(edges[-1]), self.features), jnp.float32).astype(first.dtype)
         total = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32).astype(first.dtype)
+        if all(part.size == len(part) * part.shape[-1] for part in parts):  # No points: one product beats several.
+            rows = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+            spread = [jnp.broadcast_to(part.astype(first.dtype), (*rows, part.shape[-1])) for part in parts]
+            return jnp.concatenate(spread, -1) @ kernel + total
         terms = [part.astype(first.dtype) @ kernel[edges[i] : edges[i + 1]] for i, part in enumerate(parts)]
         return sum(sorted(terms, key=jnp.size), total)
 

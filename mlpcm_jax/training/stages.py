@@ -201,17 +201,16 @@ class RefineStage(Stage[Config]):
         model, latest = self.config.model, self.config.refine.latest
         encode_key, noise_key, time_key, loss_key = jax.random.split(inputs.key, 4)
         encoding = run_vae(model, weights, "encode", inputs.points, encode_key)
-        generator, teacher, critic = (
-            point_denoiser(model, weights[name], encoding.upper) for name in ("refined", "teacher", "critic")
-        )
+        generator = point_denoiser(model, weights["refined"], encoding.upper)
+        twice = jax.tree.map(lambda rows: jnp.repeat(rows, 2, 0), encoding.upper)
+        teacher, critic = (point_denoiser(model, weights[name], twice) for name in ("teacher", "critic"))
         noise = jax.random.normal(noise_key, (2, *encoding.points.shape), jnp.float32)
         first = consistency_function(generator, noise[0], jnp.full(len(inputs.points), STEPS, jnp.float32))
         time = jnp.maximum(1, latest * stratified(time_key, len(first)) ** 2)
         again = consistency_function(generator, add_noise(jax.lax.stop_gradient(first), noise[1], time), time)
-        matching, denoising = jax.vmap(lambda made, key: matching_losses(made, teacher, critic, key, latest))(
-            jnp.stack([first, again]), jax.random.split(loss_key)
-        )
-        return (matching + denoising).mean(), {"matching": matching.mean(), "critic": denoising.mean()}
+        made = jnp.stack([first, again], 1).reshape(-1, *first.shape[1:])  # Side by side, so they stay on their device.
+        matching, denoising = matching_losses(made, teacher, critic, loss_key, latest)
+        return matching + denoising, {"matching": matching, "critic": denoising}
 
 
 def stages(config: AnyConfig) -> list[Stage]:

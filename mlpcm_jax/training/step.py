@@ -11,6 +11,7 @@ from jax import Array
 from optax.contrib import MuonDimensionNumbers, muon
 
 from mlpcm_jax.inference.model_file import Weights
+from mlpcm_jax.ops import fusion
 from mlpcm_jax.training.config import StageConfig
 from mlpcm_jax.training.stage import Inputs, Metrics, Stage
 
@@ -72,7 +73,8 @@ def _loss_and_gradient(stage: Stage, state: State, frozen: Weights, batch: tuple
 
     def of(batch: tuple[Array, Any], key: Array) -> Any:
         inputs = Inputs(*batch, key, state.step, state.target)
-        return jax.value_and_grad(lambda params: stage.loss(frozen | params, inputs), has_aux=True)(state.params)
+        both = jax.value_and_grad(lambda params: stage.loss(frozen | params, inputs), has_aux=True)
+        return fusion.call(stage.config.model.implementation, both, state.params)
 
     if parts == 1:
         return of(batch, key)

@@ -1,0 +1,182 @@
+"""Collects the instructions of a fused kernel, gives its cells their places in scratch memory, and launches it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mlpcm_jax.kernels.fusion import cpu
+from mlpcm_jax.kernels.fusion.cpu import HEADER, RESERVED, TILE
+from mlpcm_jax.kernels.fusion.rules import Points
+from mlpcm_jax.kernels.native.loader import launch, workers_for
+
+type Cells = np.ndarray
+"""Integers. From 0 up they number cells, and ~offset is a uniform float in scratch memory."""
+
+_CODES = {name: cpu.FIRST_ELEMENTWISE + i for i, name in enumerate(cpu.ELEMENTWISE)}
+_MOST_TASKS = 64
+_FEWEST_SUMS = 4  # Each task has its own copy of a sum over the batch, so there are few while the tiles are few.
+_TILES_A_SUM = 32
+_NONE = np.zeros(0, int)
+
+
+@dataclass(eq=False)
+class Buffer:
+    rows: int
+    """Which row an instruction means, such as `cpu.OF_SHAPE`."""
+    size: int
+    array: Any = None
+    """The matrix, once there is one."""
+
+
+@dataclass
+class _Instruction:
+    operation: int
+    buffer: Buffer | None
+    numbers: Sequence[int]
+    table: np.ndarray
+    is_cell: np.ndarray | bool
+    writes: Cells
+    reusable: Sequence[Cells]
+    """Operands whose cells the results may take, if nothing else needs them."""
+
+
+class Assembly:
+    def __init__(self, points: Points) -> None:
+        self.points, self._cells, self._floats = points, 0, RESERVED
+        self._instructions: list[_Instruction] = []
+        self._inputs: list[Buffer] = []
+        self._outputs: list[Buffer] = []
+        self._constants: dict[bytes, int] = {}
+        self._cycles = 0.0
+
+    def input(self, array: Array, rows: int) -> Buffer:
+        """(R, ...) of 32-bit numbers."""
+        self._inputs.append(Buffer(rows, array.size // len(array), array))
+        return self._inputs[-1]
+
+    def output(self, size: int, rows: int, start: float | None = None) -> Buffer:
+        """A `start`, which is 0 or -inf, makes it a sum or a maximum."""
+        self._outputs.append(Buffer(rows, size))
+        if start is not None:
+            self.add(cpu.CLEAR, self._outputs[-1], [start != 0])
+        return self._outputs[-1]
+
+    def fresh(self, shape: tuple[int, ...]) -> Cells:
+        self._cells += math.prod(shape)
+        return np.arange(self._cells - math.prod(shape), self._cells).reshape(shape)
+
+    def constant(self, value: Any) -> Cells:
+        key = np.float32(value).tobytes()
+        if key not in self._constants:
+            self._constants[key], self._floats = self._floats, self._floats + 1
+        return np.array(~self._constants[key])
+
+    def uniform(self, buffer: Buffer) -> Cells:
+        self.add(cpu.UNIFORM, buffer, [buffer.size, self._floats])
+        self._floats += buffer.size
+        return ~np.arange(self._floats - buffer.size, self._floats)
+
+    def add(
+        self,
+        operation: int,
+        buffer: Buffer | None,
+        numbers: Sequence[int],
+        table: np.ndarray = _NONE,
+        writes: Cells = _NONE,
+        *,
+        is_cell: np.ndarray | bool = True,
+        reusable: Sequence[Cells] = (),
+    ) -> None:
+        self._cycles += (
+            numbers[0] * numbers[1 if operation == cpu.PRODUCT else 2] if operation <= cpu.OUTER else table.size
+        )
+        self._instructions.append(
+            _Instruction(operation, buffer, numbers, table.ravel(), is_cell, writes.ravel(), reusable)
+        )
+
+    def map(self, name: str, *operands: Cells) -> Cells:
+        """One of `cpu.ELEMENTWISE`. Operands broadcast."""
+        spread = np.broadcast_arrays(*operands)
+        result = self.fresh(spread[0].shape)
+        whole = [own for own in operands if own.size == result.size]
+        self.add(_CODES[name], None, [result.size], np.stack([result, *spread], -1), result, reusable=whole)
+        return result
+
+    def vectors(self, cells: Cells) -> Cells:
+        """For the instructions that take no uniform floats."""
+        uniform = cells < 0
+        if uniform.any():
+            cells = cells.copy()
+            cells[uniform] = self.map("copy", cells[uniform])
+        return cells
+
+    def _places(self) -> np.ndarray:
+        """Each cell's slot. The slot freed last is taken first, as it is the likeliest to be in the cache."""
+        last_use, slots = np.zeros(self._cells, int), np.zeros(self._cells, int)
+        used = [each.table[each.is_cell & (each.table >= 0)] for each in self._instructions]
+        for i, cells in enumerate(used):
+            last_use[cells] = i
+        free, total = [], 0  # type: ignore[var-annotated]
+        for i, (instruction, cells) in enumerate(zip(self._instructions, used, strict=True)):
+            writes, (distinct, uses) = instruction.writes, np.unique(cells, return_counts=True)
+            for operand in map(np.ravel, instruction.reusable):
+                if (
+                    operand.min() >= 0
+                    and (last_use[operand] == i).all()
+                    and (uses[distinct.searchsorted(operand)] == 1).all()
+                ):
+                    slots[writes], last_use[operand] = slots[operand], -1
+                    break
+            else:
+                taken = min(len(writes), len(free))
+                slots[writes] = free[len(free) - taken :] + list(range(total, total + len(writes) - taken))
+                total += len(writes) - taken
+                del free[len(free) - taken :]
+            free += slots[distinct[last_use[distinct] == i]].tolist()
+        return slots
+
+    def run(self) -> None:
+        """Launches the kernel, which gives each output buffer its matrix."""
+        (batch, count), tiles = self.points, math.ceil(self.points.count / TILE)
+        # How the work is cut depends on sizes alone, so sums do not depend on the number of threads.
+        summed = any(buffer.rows in (cpu.OF_TASK, cpu.OF_PART) for buffer in self._outputs)
+        wanted = min(_MOST_TASKS, max(_FEWEST_SUMS, batch * tiles // _TILES_A_SUM)) if summed else _MOST_TASKS
+        groups, parts = min(batch, wanted), min(tiles, math.ceil(wanted / batch))
+        workers = workers_for(groups * parts, batch * tiles * self._cycles)
+
+        constants = np.zeros(self._floats - RESERVED + 1, np.float32)
+        for key, offset in self._constants.items():
+            constants[offset - RESERVED] = np.frombuffer(key, np.float32)[0]
+        preset = self.input(constants[None], cpu.SHARED)  # type: ignore[arg-type]
+        first = _Instruction(cpu.UNIFORM, preset, [preset.size - 1, RESERVED], _NONE, True, _NONE, ())
+        numbers = {buffer: 2 + i for i, buffer in enumerate([*self._inputs, *self._outputs])}
+        offsets = TILE * (math.ceil(self._floats / TILE) + np.append(self._places(), 0))
+        program = []
+        for each in (first, *self._instructions):
+            table = np.where(each.is_cell & (each.table >= 0), offsets[each.table.clip(0, self._cells)], each.table)
+            target = (numbers[each.buffer], each.buffer.rows) if each.buffer else (0, 0)
+            header = [each.operation, max(1, len(table)), *target, *each.numbers, 0, 0, 0, 0]
+            program += [header[:HEADER], table if len(table) else [0]]
+
+        heights = {
+            cpu.OF_SHAPE: batch,
+            cpu.OF_TILE: batch * tiles,
+            cpu.OF_TASK: groups * parts,
+            cpu.OF_PART: batch * parts,
+        }
+        arguments = [
+            np.concatenate(program).astype(np.int32),
+            np.int32([batch, count, groups, parts, 2 + len(numbers)]),
+        ]
+        arguments += [jnp.reshape(buffer.array, (-1, buffer.size)) for buffer in self._inputs]
+        shapes = [((heights[buffer.rows], buffer.size), np.float32) for buffer in self._outputs]
+        shapes += [((workers, int(offsets.max()) + TILE), np.float32)]
+        for buffer, array in zip(
+            self._outputs, launch(cpu.TARGET, [groups * parts], workers, arguments, shapes), strict=False
+        ):
+            buffer.array = array
