@@ -1,5 +1,6 @@
 """Collects the instructions of a fused kernel, gives its cells their places in scratch memory, and launches it."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from jax import Array
 from mlpcm_jax.kernels.fusion import cpu
 from mlpcm_jax.kernels.fusion.cpu import HEADER, RESERVED, TILE
 from mlpcm_jax.kernels.fusion.rules import Points
+from mlpcm_jax.kernels.native.lanes import WIDTH
 from mlpcm_jax.kernels.native.loader import launch, workers_for
 
 type Cells = np.ndarray
@@ -21,6 +23,7 @@ _CODES = {name: cpu.FIRST_ELEMENTWISE + i for i, name in enumerate(cpu.ELEMENTWI
 _MOST_TASKS = 64
 _FEWEST_SUMS = 4  # Each task has its own copy of a sum over the batch, so there are few while the tiles are few.
 _TILES_A_SUM = 32
+_MOST_PREFETCHED = 1024  # Words at once.
 _NONE = np.zeros(0, int)
 
 
@@ -31,6 +34,8 @@ class Buffer:
     size: int
     array: Any = None
     """The matrix, once there is one."""
+    a_tile: int = 0
+    """The words that each tile takes in turn, if it is read or written from start to end."""
 
 
 @dataclass
@@ -95,6 +100,8 @@ class Assembly:
         self._cycles += (
             numbers[0] * numbers[1 if operation == cpu.PRODUCT else 2] if operation <= cpu.OUTER else table.size
         )
+        if operation in (cpu.READ_TILE, cpu.WRITE_TILE) or (operation == cpu.ROWS and len(numbers) == 1):
+            buffer.a_tile = numbers[0] * TILE  # type: ignore[union-attr]
         self._instructions.append(
             _Instruction(operation, buffer, numbers, table.ravel(), is_cell, writes.ravel(), reusable)
         )
@@ -160,9 +167,14 @@ class Assembly:
         for each in (first, *self._instructions):
             table = np.where(each.is_cell & (each.table >= 0), offsets[each.table.clip(0, self._cells)], each.table)
             target = (numbers[each.buffer], each.buffer.rows) if each.buffer else (0, 0)
-            header = [each.operation, max(1, len(table)), *target, *each.numbers, 0, 0, 0, 0]
-            program += [header[:HEADER], table if len(table) else [0]]
+            entry = 3 if each.operation == cpu.PRODUCT else 1
+            table = np.concatenate([table, *[table[-entry:]] * (WIDTH - 1)]) if len(table) else np.zeros(1, int)
+            header = [each.operation, len(table), *target, *each.numbers, 0, 0, 0, 0]
+            program += [header[:HEADER], table]
 
+        streams = [(numbers[b], b.a_tile, b.rows == cpu.OF_TILE) for b in numbers if b.a_tile >= 8 * TILE]
+        blocks = sum(math.ceil(each.numbers[1] / 8) for each in self._instructions if each.operation == cpu.PRODUCT)
+        ahead = min(_MOST_PREFETCHED, TILE * math.ceil(1.2 * sum(each[1] for each in streams) / max(1, blocks) / TILE))
         heights = {
             cpu.OF_SHAPE: batch,
             cpu.OF_TILE: batch * tiles,
@@ -171,7 +183,7 @@ class Assembly:
         }
         arguments = [
             np.concatenate(program).astype(np.int32),
-            np.int32([batch, count, groups, parts, 2 + len(numbers)]),
+            np.int32([batch, count, groups, parts, 2 + len(numbers), ahead, *itertools.chain(*streams)]),
         ]
         arguments += [jnp.reshape(buffer.array, (-1, buffer.size)) for buffer in self._inputs]
         shapes = [((heights[buffer.rows], buffer.size), np.float32) for buffer in self._outputs]

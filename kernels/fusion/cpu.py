@@ -6,6 +6,7 @@ kernel is compiled once for all networks.
 
 An instruction is eight words, (operation, its length, a buffer, which row of it, four numbers), and then its tables.
 A cell is an offset into scratch memory. Where any operand may stand, ~offset is one float for all points.
+Tables are padded with their last entry, so that they can be taken 16 entries at a time.
 """
 
 import functools
@@ -27,6 +28,7 @@ from mlpcm_jax.kernels.native.lanes import (
     minimum,
     multiply_add,
     part,
+    prefetch,
     splat,
     store,
     store_first,
@@ -38,8 +40,8 @@ from mlpcm_jax.kernels.native.values import Span, Value, Vector, compiled, emitt
 
 TILE = 2 * WIDTH
 HEADER = 8
-RESERVED = TILE * (TILE + 1)
-"""Scratch that holds no cells: a transposed block of them, and then where each point's row starts."""
+RESERVED = TILE * (TILE + 2)
+"""Scratch that holds no cells: a transposed block of them, where each point's row starts, and how far prefetching is."""
 _ROW_STARTS = TILE * TILE
 
 # Operations. The elementwise ones follow, in the order of `ELEMENTWISE`.
@@ -86,6 +88,8 @@ ELEMENTWISE: dict[str, Callable[..., Vector]] = {
     **{name: _flag(getattr(operator, name)) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     # Pairs of primitives that networks are full of.
     "multiply_add": multiply_add,
+    "subtract_product": lambda a, b, c: multiply_add(a * -1.0, b, c),
+    "where_above": lambda a, b, other, chosen: where(a > b, chosen, other),
     "silu": lambda a: a / (maths.exp(a * -1.0) + 1.0),
 }
 """By the name of JAX's primitive."""
@@ -156,14 +160,21 @@ def _accumulate(
 
 
 @traced
-def _product(table: Span, inputs: Any, outputs: Any, first: Any, weights: Span, stride: Any, memory: Span) -> None:
+def _product(table: Span, header: Span, first: Any, weights: Span, memory: Span) -> None:
     """The table is the input cells, and for each output its cell, the operand that it starts from, and its column."""
-    entries = [inputs + 3 * minimum(first + j, outputs - 1) for j in range(_columns())]
-    columns = [part(weights, table[at + 2], (inputs - 1) * stride + 1) for at in entries]
-    starts = [_operand(memory, table[at + 1]) for at in entries]
-    sums = _accumulate(
-        starts, inputs, lambda i: load(memory, table[i], TILE), lambda i: [w[i * stride] for w in columns]
-    )
+    inputs, outputs, stride, adjacent = (header[4 + i] for i in range(4))
+    entries = [inputs + 3 * (first + j) for j in range(_columns())]
+    columns, starts = [table[at + 2] for at in entries], [_operand(memory, table[at + 1]) for at in entries]
+
+    def from_columns(columns: list[Value]) -> tuple[Vector, ...]:
+        def scalars(i: Any) -> list[Value]:
+            return [weights[i * stride + column] for column in columns]
+
+        return _accumulate(starts, inputs, lambda i: load(memory, table[i], TILE), scalars)
+
+    # Adjacent columns need only one register for their addresses.
+    cases = [functools.partial(from_columns, each) for each in (columns, [columns[0] + j for j in range(len(columns))])]
+    sums = switch((adjacent != 0) & (first + len(columns) <= outputs), cases)
     for at, total in zip(entries, sums, strict=True):
         store(memory, table[at], total)
 
@@ -181,34 +192,24 @@ def _outer(
         store_first(target, i * stride, width, total)
 
 
-def _cells(table: Span, first: Any, count: Any) -> list[Value]:
-    """Sixteen, of which any beyond `count` repeat the last."""
-    return [table[minimum(first + j, count - 1)] for j in range(WIDTH)]
+@traced
+def _read(cells: Span, source: Span, column: Any, width: Any, starts: Span, memory: Span) -> None:
+    """Up to 16 features of half a tile, from rows into cells."""
+    rows = [load_first(source, starts[i] + column, width, 0.0) for i in range(WIDTH)]
+    for i, values in reversed(list(enumerate(transpose(rows)))):  # The table's padding is overwritten.
+        store(memory, cells[i], values)
 
 
 @traced
-def _read(
-    table: Span, first: Any, count: Any, half: Any, source: Span, column: Any, memory: Span, starts: Span
-) -> None:
-    """Sixteen features of half a tile, from rows into cells."""
-    rows = [load_first(source, starts[half + i] + column + first, count - first, 0.0) for i in range(WIDTH)]
-    for cell, values in reversed(list(zip(_cells(table, first, count), transpose(rows), strict=True))):
-        store(memory, cell + half, values)
-
-
-@traced
-def _to_block(table: Span, first: Any, count: Any, half: Any, column: Any, memory: Span) -> None:
+def _to_block(cells: Span, memory: Span, block: Span) -> None:
     """Sixteen features of half a tile, from cells into the transposed block."""
-    for i, values in enumerate(transpose([load(memory, cell + half) for cell in _cells(table, first, count)])):
-        store(memory, (half + i) * TILE + column, values)
+    for i, values in enumerate(transpose([load(memory, cells[i]) for i in range(WIDTH)])):
+        store(block, i * TILE, values)
 
 
-@compiled
-def _transpose(table: Span, first: int, count: int, memory: Span) -> None:
-    """Up to 32 cells."""
-    for column in range(0, minimum(count - first, TILE), WIDTH):
-        for half in range(0, TILE, WIDTH):
-            _to_block(table, first + column, count, half, column, memory)
+@traced
+def _from(span: Span, start: Any) -> Span:
+    return part(span, start, length(span) - start)
 
 
 @traced
@@ -233,71 +234,96 @@ def _load_some(span: Span, start: Any, count: Any) -> Vector:
     return load_first(span, start, count, 0.0, TILE)
 
 
+@compiled
+def _prefetch(frame: int, streams: Span, cursor: Span, shape: int, tile: int, tiles: int) -> None:
+    """Asks for a little more of what `tile` will read and write, so that memory works while the products run.
+
+    `streams` is the words to ask for each time, and then each buffer with its words a tile and whether it is tiled.
+    """
+    at, done = cursor[0], cursor[1]
+    if at < length(streams):
+        words = row_of(frame, streams[at], shape * tiles + tile if streams[at + 2] else shape)
+        first, end = 0 if streams[at + 2] else tile * streams[at + 1], minimum(done + streams[0], streams[at + 1])
+        for word in range(first + done, minimum(first + end, length(words)), WIDTH):
+            prefetch(words, word)
+        cursor[0], cursor[1] = (at, end) if end < streams[at + 1] else (at + 3, 0)
+
+
+@compiled
+def _run_tile(frame: int, task: int, scratch: Span, shape: int, tile: int, first_tile: int, first_shape: int) -> None:
+    program, sizes, memory = ints(frame, 0), ints(frame, 1), as_floats(scratch)
+    batch, count, parts, streams = sizes[0], sizes[1], sizes[3], part(sizes, 5, length(sizes) - 5)
+    tiles, points = (count + TILE - 1) // TILE, minimum(count - tile * TILE, TILE)
+    rows = 0, shape, shape * tiles + tile, task, shape * parts + task % parts
+    starts, cursor = part(scratch, _ROW_STARTS, TILE), part(scratch, _ROW_STARTS + TILE, 2)
+    next_shape, next_tile = (shape, tile + 1) if tile + 1 < tiles else (minimum(shape + 1, batch - 1), 0)
+    cursor[0], cursor[1], at = 1, 0, 0
+    while at < length(program):
+        header, table = part(program, at, HEADER), part(program, at + HEADER, program[at + 1])
+        operation, a, b, c, at = header[0], header[4], header[5], header[6], at + HEADER + header[1]
+        if operation >= FIRST_ELEMENTWISE:
+            _map(operation - FIRST_ELEMENTWISE, table, a, memory)
+            continue
+        if operation == REDUCE:
+            _reduce(a, table, b, c, memory)
+            continue
+        words = row_of(frame, header[2], rows[header[3]])
+        buffer = as_floats(words)
+        if operation == PRODUCT:  # Inputs, outputs, the weights' stride, and whether their columns are adjacent.
+            for first in range(0, b, _block_size()):
+                _prefetch(frame, streams, cursor, next_shape, next_tile, tiles)
+                _product(table, header, first, buffer, memory)
+        elif operation == ROWS:  # A row's size. With indices: the table's rows, which index, and how many a point.
+            for i in range(TILE):
+                point = tile * TILE + minimum(i, points - 1)
+                starts[i] = a * (maximum(0, minimum(words[point * header[7] + c], b - 1)) if b else point)
+        elif operation == READ:  # Features, and the first one's column.
+            for i in range(2 * (a + 15 >> 4)):
+                first, half = (i >> 1) * WIDTH, (i & 1) * WIDTH
+                _read(_from(table, first), buffer, b + first, a - first, _from(starts, half), _from(memory, half))
+        elif operation == READ_TILE:
+            for i in range(a):
+                store(memory, table[i], _load_tile(buffer, i * TILE))
+        elif operation == WRITE_TILE:
+            for i in range(a):
+                store(buffer, i * TILE, _load_tile(memory, table[i]))
+        elif operation == UNIFORM:  # Floats, and where they go.
+            if tile == first_tile and (shape == first_shape or header[3] != SHARED):
+                for i in range(0, a, TILE):
+                    store_first(memory, b + i, a - i, _load_some(buffer, i, a - i))
+        elif operation == CLEAR:  # Whether a maximum follows.
+            if tile == first_tile and (shape == first_shape or header[3] != OF_TASK):
+                for i in range(0, length(buffer), WIDTH):
+                    store_first(buffer, i, length(buffer) - i, splat(-INFINITY if a else 0.0))
+        else:  # Features, the first one's column, and then the other side's features, or whether to add or maximise.
+            for first in range(0, a, TILE):
+                for i in range(4 if a - first > WIDTH else 2):
+                    column, half = (i >> 1) * WIDTH, (i & 1) * WIDTH
+                    _to_block(_from(table, first + column), _from(memory, half), _from(memory, half * TILE + column))
+                if operation == OUTER:
+                    target = _from(buffer, b + first)
+                    for j in range(0, c, _block_size()):
+                        _outer(part(table, a, c), c, j, target, a, a - first, points, memory)
+                elif operation == OVER_POINTS:
+                    _fold_block(c, buffer, b + first, a - first, points, memory)
+                else:
+                    for i in range(points):
+                        values, column = _load_tile(memory, i * TILE), starts[i] + b + first
+                        values = values + _load_some(buffer, column, a - first) if c else values
+                        store_first(buffer, column, a - first, values)
+
+
 def _fused(frame: int, task: int, worker: int) -> int:
-    """A task is a run of shapes, or a part of one. Buffer 0 is the program, 1 its sizes, and the last is scratch."""
-    program, sizes = ints(frame, 0), ints(frame, 1)
-    batch, count, groups, parts, last = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
-    scratch, tiles = row_of(frame, last, worker), (count + TILE - 1) // TILE
-    memory, starts = as_floats(scratch), part(scratch, _ROW_STARTS, TILE)
-    group, share = task // parts, task % parts
-    first_shape, first_tile = batch * group // groups, tiles * share // parts
-    for shape in range(first_shape, batch * (group + 1) // groups):
-        for tile in range(first_tile, tiles * (share + 1) // parts):
-            rows, points, at = (
-                (0, shape, shape * tiles + tile, task, shape * parts + share),
-                minimum(count - tile * TILE, TILE),
-                0,
-            )
-            while at < length(program):
-                operation, a, b, c, d = program[at], program[at + 4], program[at + 5], program[at + 6], program[at + 7]
-                table, here, at = part(program, at + HEADER, program[at + 1]), at, at + HEADER + program[at + 1]
-                if operation >= FIRST_ELEMENTWISE:
-                    _map(operation - FIRST_ELEMENTWISE, table, a, memory)
-                    continue
-                if operation == REDUCE:
-                    _reduce(a, table, b, c, memory)
-                    continue
-                words = row_of(frame, program[here + 2], rows[program[here + 3]])
-                buffer = as_floats(words)
-                if operation == PRODUCT:  # Inputs, outputs, and the weights' stride.
-                    for first in range(0, b, _block_size()):
-                        _product(table, a, b, first, buffer, c, memory)
-                elif operation == ROWS:  # A row's size. With indices: the rows of the table, which index, and how many.
-                    for i in range(TILE):
-                        point = tile * TILE + minimum(i, points - 1)
-                        starts[i] = a * (maximum(0, minimum(words[point * d + c], b - 1)) if b else point)
-                elif operation == READ:  # Features, and the first one's column.
-                    for first in range(0, a, WIDTH):
-                        for half in range(0, TILE, WIDTH):
-                            _read(table, first, a, half, buffer, b, memory, starts)
-                elif operation == READ_TILE:
-                    for i in range(a):
-                        store(memory, table[i], _load_tile(buffer, i * TILE))
-                elif operation == WRITE_TILE:
-                    for i in range(a):
-                        store(buffer, i * TILE, _load_tile(memory, table[i]))
-                elif operation == UNIFORM:  # Floats, and where they go.
-                    if tile == first_tile and (shape == first_shape or program[here + 3] != SHARED):
-                        for i in range(0, a, TILE):
-                            store_first(memory, b + i, a - i, _load_some(buffer, i, a - i))
-                elif operation == CLEAR:  # Whether a maximum follows.
-                    if tile == first_tile and (shape == first_shape or program[here + 3] != OF_TASK):
-                        for i in range(length(buffer)):
-                            buffer[i] = -INFINITY if a else 0.0
-                else:  # Features, the first one's column, and what the operation needs.
-                    for first in range(0, a, TILE):
-                        _transpose(table, first, a, memory)
-                        if operation == OUTER:
-                            target = part(buffer, b + first, length(buffer) - b - first)
-                            for j in range(0, c, _block_size()):
-                                _outer(part(table, a, c), c, j, target, a, a - first, points, memory)
-                        elif operation == OVER_POINTS:
-                            _fold_block(c, buffer, b + first, a - first, points, memory)
-                        else:
-                            for i in range(points):
-                                values, column = _load_tile(memory, i * TILE), starts[i] + b + first
-                                values = values + _load_some(buffer, column, a - first) if c else values
-                                store_first(buffer, column, a - first, values)
+    """A task is a run of shapes, or a part of one.
+
+    Buffer 0 is the program. Buffer 1 is the shapes, their points, the runs, the parts, scratch's buffer, and streams.
+    """
+    sizes = ints(frame, 1)
+    batch, tiles, runs, parts = sizes[0], (sizes[1] + TILE - 1) // TILE, sizes[2], sizes[3]
+    first_shape, first_tile = batch * (task // parts) // runs, tiles * (task % parts) // parts
+    for shape in range(first_shape, batch * (task // parts + 1) // runs):
+        for tile in range(first_tile, tiles * (task % parts + 1) // parts):
+            _run_tile(frame, task, row_of(frame, sizes[4], worker), shape, tile, first_tile, first_shape)
     return 0
 
 

@@ -20,7 +20,15 @@ from mlpcm_jax.kernels.fusion.graph import Node, Var, read
 from mlpcm_jax.kernels.fusion.plan import Region
 from mlpcm_jax.kernels.fusion.rules import REARRANGE, REDUCTIONS, Rules, Use, dot_axes, features
 
-_SUMS = ("add", "add_any")
+# A primitive, the one that makes its operand, and the instruction that does both.
+_PAIRS = {
+    **{(add, "dot_general"): "product" for add in ("add", "add_any")},
+    **{(add, "mul"): "multiply_add" for add in ("add", "add_any")},
+    **{("reduce_sum", product): "reduce" for product in ("mul", "square")},
+    ("sub", "mul"): "subtract_product",
+    ("select_n", "gt"): "where_above",
+    ("mul", "logistic"): "silu",
+}
 
 
 def _runs(cells: Cells, shape: tuple[int, ...], axis: int) -> Iterator[tuple[int, Cells]]:
@@ -45,24 +53,23 @@ class Translator:
         self.buffers: dict[tuple[Var, int], Buffer] = {}
         readers = collections.Counter([*region.results, *region.kept, *(v for n in region.nodes for v in n.inputs)])
         self.single = {node for node in region.nodes if readers[node.outputs[0]] == 1}
-        self.merged = {node: other for node in region.nodes if (other := self._mergeable(node))}
+        self.merged: dict[Node, Node] = {}
+        for node in region.nodes:
+            if other := self._mergeable(node):
+                self.merged[node] = other
 
     def _mergeable(self, node: Node) -> Node | None:
         """The operand's primitive, if only `node` reads it and one instruction can do both."""
-        placed, wanted = self.rules.placed[node], ()  # type: ignore[var-annotated]
-        if node.name in _SUMS:
-            wanted = ("dot_general", "mul")
-        elif node.name == "reduce_sum" and placed.axis:
-            wanted = ("mul", "square")
-        elif node.name == "mul":
-            wanted = ("logistic",)
-        for use in reversed(placed.uses):
+        placed = self.rules.placed[node]
+        uses = {"sub": placed.uses[1:], "select_n": placed.uses[:1]}.get(node.name, placed.uses[::-1])
+        for use in uses if placed.axis else ():
             other = use.var.node
-            if other in self.single and other.name in wanted and self.rules.is_fused(use, placed.points):
-                is_silu = any(var.node in self.single and var.node.name == "logistic" for var in other.inputs)
-                same_size = node.name == "reduce_sum" or use.shape == node.outputs[0].shape
-                if same_size and not is_silu and (node.name != "mul" or set(node.inputs) == {use.var, other.inputs[0]}):
-                    return other
+            if other not in self.single or (node.name, other.name) not in _PAIRS or other in self.merged:
+                continue
+            same_size = node.name == "reduce_sum" or use.shape == node.outputs[0].shape
+            is_silu = node.name != "mul" or set(node.inputs) == {use.var, other.inputs[0]}
+            if same_size and is_silu and self.rules.is_fused(use, placed.points):
+                return other
         return None
 
     def run(self) -> None:
@@ -151,11 +158,7 @@ class Translator:
         if other and other.name == "dot_general":
             return self._product(other, np.broadcast_to(operands[0], own))
         if other:
-            return (
-                code.map("silu", *operands)
-                if name == "mul"
-                else code.map("multiply_add", *self._operands(other), *operands)
-            )
+            return code.map(_PAIRS[name, other.name], *([] if name == "mul" else self._operands(other)), *operands)
         if name in cpu.ELEMENTWISE:
             return code.map(name, *operands)
         if name in REARRANGE:
@@ -206,7 +209,13 @@ class Translator:
             table = np.concatenate([own, np.stack([made, first, offsets[group, 0]], 1).ravel()])
             is_cell = np.concatenate([np.ones(len(own), bool), np.tile([True, True, False], len(made))])
             self.code.add(
-                cpu.PRODUCT, buffer, [len(own), len(made), stride], table, made, is_cell=is_cell, reusable=[first]
+                cpu.PRODUCT,
+                buffer,
+                [len(own), len(made), stride, (np.diff(offsets[group, 0]) == 1).all()],
+                table,
+                made,
+                is_cell=is_cell,
+                reusable=[first],
             )
         return results
 

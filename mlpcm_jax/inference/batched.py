@@ -16,7 +16,7 @@ def _batches(count: int) -> Iterator[tuple[np.ndarray, int]]:
     One size serves a call, which bounds memory and compiles once. The sizes are for each device, and a CPU gains
     nothing from large ones.
     """
-    sizes = (1, 2) if jax.default_backend() == "cpu" else (1, 8, 32, 128)
+    sizes = (1, 2, 4, 8) if jax.default_backend() == "cpu" else (1, 8, 32, 128)
     size = next((size for size in sizes if size * jax.device_count() >= count), sizes[-1]) * jax.device_count()
     for first in range(0, count, size):
         yield np.minimum(np.arange(first, first + size, dtype=np.int32), count - 1), min(size, count - first)

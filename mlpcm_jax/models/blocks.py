@@ -6,15 +6,15 @@ from jax import Array
 
 from mlpcm_jax import ops
 from mlpcm_jax.models.config import VOXEL_GROUPS, UNetConfig
-from mlpcm_jax.models.layers import Dropout, Linear, SpatialAttention, normalize
+from mlpcm_jax.models.layers import Dropout, Linear, SpatialAttention, normalize, silu
 from mlpcm_jax.ops.voxels import convolve, voxelize_and_convolve
 
 
 def _finish_mlp(first_layer: Array, widths: tuple[int, ...]) -> Array:
     """Activates the output of an MLP's first layer and applies the layers of `widths`."""
-    features = nn.silu(normalize(first_layer))
+    features = silu(normalize(first_layer))
     for width in widths:
-        features = nn.silu(normalize(Linear(width)(features)))
+        features = silu(normalize(Linear(width)(features)))
     return features
 
 
@@ -43,7 +43,7 @@ class PointVoxelBlock(nn.Module):
         if self.grid:
             first, second = (ConvolutionWeights(name=f"Conv_{i}")(features) for i in range(2))
             voxels = voxelize_and_convolve(points, features, first[0], self.grid, self.implementation) + first[1]
-            voxels = Dropout(self.config.dropout)(nn.silu(nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(voxels)))
+            voxels = Dropout(self.config.dropout)(silu(nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(voxels)))
             voxels = nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(
                 convolve(voxels, second[0], self.implementation) + second[1]
             )
@@ -86,5 +86,5 @@ class FeaturePropagation(nn.Module):
             points, centres, coarse, implementation=self.implementation
         )
         for width in self.widths[1:]:
-            merged = Linear(width)(nn.silu(normalize(merged)))
+            merged = Linear(width)(silu(normalize(merged)))
         return merged

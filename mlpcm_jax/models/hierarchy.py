@@ -15,7 +15,7 @@ from jax import Array
 
 from mlpcm_jax.models.blocks import SetAbstraction
 from mlpcm_jax.models.config import ModelConfig
-from mlpcm_jax.models.layers import LatentIntegration, Linear, compute_type, fourier, normalize, thin
+from mlpcm_jax.models.layers import LatentIntegration, Linear, compute_type, fourier, normalize, silu, thin
 
 _LOG_STD_START = -2.0
 
@@ -65,7 +65,7 @@ class Unfold(nn.Module):
         batch, parents, _ = values.shape
         hidden = Linear(latents.code_width if parents == 1 else latents.width)(values.astype(dtype), slots.context)
         hidden = LatentIntegration()(LatentIntegration()(hidden))
-        hidden = nn.silu(normalize(hidden))
+        hidden = silu(normalize(hidden))
 
         def per_child(rows: Array) -> Array:
             return jnp.repeat(rows, self.children // parents, 1)

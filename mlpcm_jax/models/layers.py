@@ -16,9 +16,42 @@ def compute_type(precision: Precision) -> np.dtype:
     return jnp.dtype(precision)
 
 
+def _standardized(features: Array) -> tuple[Array, Array]:
+    """And the factor that gave them a variance of 1."""
+    centred = features - features.mean(-1, keepdims=True)
+    factor = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+    return centred * factor, factor
+
+
+@jax.custom_jvp
+def _standardize(features: Array) -> Array:
+    return _standardized(features)[0]
+
+
+@_standardize.defjvp
+def _standardize_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """A change is scaled, and loses its parts along the mean and the result. Autodiff takes three times the passes."""
+    (result, factor), (change,) = _standardized(*primals), tangents
+    along = result * (result * change).mean(-1, keepdims=True) + change.mean(-1, keepdims=True)
+    return result, factor * (change - along)
+
+
 def normalize(features: Array) -> Array:
     """Layer normalisation without parameters. It never mixes points, so it does not depend on their number."""
-    return jax.nn.standardize(features.astype(jnp.float32), epsilon=1e-5).astype(features.dtype)
+    return _standardize(features.astype(jnp.float32)).astype(features.dtype)
+
+
+@jax.custom_jvp
+def silu(features: Array) -> Array:
+    return features * jax.lax.logistic(features)
+
+
+@silu.defjvp
+def _silu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The slope is s + y - y s, for the sigmoid s and the result y."""
+    sigmoid = jax.lax.logistic(*primals)
+    result = primals[0] * sigmoid
+    return result, (sigmoid + result - result * sigmoid) * tangents[0]
 
 
 def sinusoid(position: Array, size: int) -> Array:
@@ -90,7 +123,7 @@ class LatentIntegration(nn.Module):
             scale, shift = (Linear(width, zero=True, name=name)(shape, local) for name in ("scale", "shift"))
             hidden = (1 + scale) * hidden + shift
         hidden = Linear(width)(nn.relu(hidden), time, sinusoid(jnp.full((1, 1), self.stage, jnp.float32), 8))
-        return features + Linear(width, zero=True)(nn.silu(hidden))
+        return features + Linear(width, zero=True)(silu(hidden))
 
 
 class SpatialAttention(nn.Module):

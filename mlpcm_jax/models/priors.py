@@ -7,7 +7,7 @@ from jax import Array
 from mlpcm_jax.diffusion import schedule
 from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.models.hierarchy import Slots, Upper
-from mlpcm_jax.models.layers import LatentIntegration, Linear, SpatialAttention, compute_type, normalize, sinusoid
+from mlpcm_jax.models.layers import LatentIntegration, Linear, SpatialAttention, compute_type, normalize, silu, sinusoid
 from mlpcm_jax.models.unet import UNet
 
 
@@ -39,7 +39,7 @@ class UpperDenoiser(nn.Module):
         """(B, N_l, C_l), (B,) -> v, (B, N_l, C_l)."""
         config, dtype = self.config.upper_prior, compute_type(self.config.precision)
         is_code = noisy.shape[1] == 1
-        clock = nn.silu(Linear(32)(sinusoid(time[:, None], 64).astype(dtype)))
+        clock = silu(Linear(32)(sinusoid(time[:, None], 64).astype(dtype)))
         features = Linear(config.code_width if is_code else config.width)(noisy.astype(dtype), slots.context)
         for stage in range(config.blocks):
             features = LatentIntegration(stage)(features, clock)

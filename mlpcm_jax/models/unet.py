@@ -18,6 +18,7 @@ from mlpcm_jax.models.layers import (
     compute_type,
     fourier,
     normalize,
+    silu,
     sinusoid,
     thin,
 )
@@ -65,7 +66,7 @@ class UNet(nn.Module):
             shape = Linear(config.condition_width)(upper.values[0].astype(dtype), clock)
             local = LocalLatents(config.local_width, self.model)(points, upper)
         if shape is not None:
-            shape = nn.silu(Linear(config.condition_width)(nn.silu(shape)))
+            shape = silu(Linear(config.condition_width)(silu(shape)))
 
         block, numbers = nn.remat(PointVoxelBlock) if self.model.remat else PointVoxelBlock, itertools.count()
 
@@ -109,5 +110,5 @@ class UNet(nn.Module):
 
         for _ in range(config.head_blocks):
             features = LatentIntegration(next(stages))(features, shape, None, clock)
-        features = Dropout(config.dropout)(nn.silu(Linear(config.head_width)(normalize(features), shape)))
+        features = Dropout(config.dropout)(silu(Linear(config.head_width)(normalize(features), shape)))
         return Linear(self.outputs, zero=True)(features.astype(jnp.float32))
