@@ -21,6 +21,7 @@ from mlpcm_jax.kernels.native.lanes import (
     WIDTH,
     as_floats,
     elementwise,
+    lane_numbers,
     length,
     load,
     load_first,
@@ -29,6 +30,7 @@ from mlpcm_jax.kernels.native.lanes import (
     multiply_add,
     part,
     prefetch,
+    shuffle,
     splat,
     store,
     store_first,
@@ -213,15 +215,20 @@ def _from(span: Span, start: Any) -> Span:
 
 
 @traced
-def _fold_block(is_maximum: Any, target: Span, first: Any, width: Any, points: Any, memory: Span) -> None:
-    """Adds the rows of the transposed block to `target`, or takes their maximum with it."""
+def _over_points(is_maximum: Any, cells: Span, target: Span, width: Any, points: Any, memory: Span) -> None:
+    """Adds up to 16 cells' sums over the tile's points to `target`, or takes their maxima with it."""
 
-    def apply(combine: Callable[[Vector, Vector], Vector]) -> None:
-        start = (load_first(target, first, width, 0.0, TILE),)
-        (total,) = loop(points, lambda i, state: (combine(state[0], load(memory, i * TILE, TILE)),), start)
-        store_first(target, first, width, total)
+    def apply(start: float, combine: Callable[[Vector, Vector], Vector]) -> None:
+        def half(cell: Any, first: int) -> Vector:
+            return where(lane_numbers() < points - first, load(memory, cell + first), start)
 
-    switch(is_maximum, [functools.partial(apply, combine) for combine in (operator.add, _larger)])
+        totals = [combine(half(cells[i], 0), half(cells[i], WIDTH)) for i in range(WIDTH)]
+        while len(totals) > 1:  # Each round halves the lanes that a cell takes.
+            pairs = zip(totals[::2], totals[1::2], strict=True)
+            totals = [combine(*(shuffle(a, b, range(i, TILE, 2)) for i in range(2))) for a, b in pairs]
+        store_first(target, 0, width, combine(load_first(target, 0, width, 0.0), totals[0]))
+
+    switch(is_maximum, [functools.partial(apply, 0.0, operator.add), functools.partial(apply, -INFINITY, _larger)])
 
 
 @traced
@@ -281,6 +288,9 @@ def _run_tile(frame: int, task: int, scratch: Span, shape: int, tile: int, first
             for i in range(2 * (a + 15 >> 4)):
                 first, half = (i >> 1) * WIDTH, (i & 1) * WIDTH
                 _read(_from(table, first), buffer, b + first, a - first, _from(starts, half), _from(memory, half))
+        elif operation == OVER_POINTS:  # Features, and whether their maxima are wanted.
+            for first in range(0, a, WIDTH):
+                _over_points(b, _from(table, first), _from(buffer, first), a - first, points, memory)
         elif operation == READ_TILE:
             for i in range(a):
                 store(memory, table[i], _load_tile(buffer, i * TILE))
@@ -295,7 +305,7 @@ def _run_tile(frame: int, task: int, scratch: Span, shape: int, tile: int, first
             if tile == first_tile and (shape == first_shape or header[3] != OF_TASK):
                 for i in range(0, length(buffer), WIDTH):
                     store_first(buffer, i, length(buffer) - i, splat(-INFINITY if a else 0.0))
-        else:  # Features, the first one's column, and then the other side's features, or whether to add or maximise.
+        else:  # Features, the first one's column, and then the other side's features, or whether to add.
             for first in range(0, a, TILE):
                 for i in range(4 if a - first > WIDTH else 2):
                     column, half = (i >> 1) * WIDTH, (i & 1) * WIDTH
@@ -304,8 +314,6 @@ def _run_tile(frame: int, task: int, scratch: Span, shape: int, tile: int, first
                     target = _from(buffer, b + first)
                     for j in range(0, c, _block_size()):
                         _outer(part(table, a, c), c, j, target, a, a - first, points, memory)
-                elif operation == OVER_POINTS:
-                    _fold_block(c, buffer, b + first, a - first, points, memory)
                 else:
                     for i in range(points):
                         values, column = _load_tile(memory, i * TILE), starts[i] + b + first

@@ -245,7 +245,7 @@ class Translator:
             cells = terms if terms.shape[1] == 1 else code.fresh((len(terms), 1))
             if terms.shape[1] > 1:
                 code.add(cpu.REDUCE, None, [is_maximum, *terms.shape], np.concatenate([cells, terms], 1), cells)
-            code.add(cpu.OVER_POINTS, buffer, [size, 0, is_maximum], cells)
+            code.add(cpu.OVER_POINTS, buffer, [size, is_maximum], cells)
             return joined
         left, right = (_grouped(cells, *dot_axes(node, side)) for side, cells in enumerate(operands))
         # One side is transposed into the lanes, 32 features at a time: the one that leaves fewer of them empty.

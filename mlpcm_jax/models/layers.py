@@ -32,8 +32,8 @@ def _standardize(features: Array) -> Array:
 def _standardize_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """A change is scaled, and loses its parts along the mean and the result. Autodiff takes three times the passes."""
     (result, factor), (change,) = _standardized(*primals), tangents
-    along = result * (result * change).mean(-1, keepdims=True) + change.mean(-1, keepdims=True)
-    return result, factor * (change - along)
+    along_result, along_mean = (terms.sum(-1, keepdims=True) / -change.shape[-1] for terms in (result * change, change))
+    return result, factor * (change + result * along_result + along_mean)
 
 
 def normalize(features: Array) -> Array:

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from optax.contrib import MuonDimensionNumbers, muon
 
 from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.ops import fusion
 from mlpcm_jax.training.config import StageConfig
+from mlpcm_jax.training.muon import muon
 from mlpcm_jax.training.stage import Inputs, Metrics, Stage
-
-_MUON_SIZES = range(32, 257)
 
 
 class State(NamedTuple):
@@ -37,21 +35,11 @@ def learning_rate(settings: StageConfig, step: Array) -> Array:
     return settings.learning_rate * jnp.minimum(jnp.minimum(rising, falling), 1)
 
 
-def _hidden_matrices(params: Weights) -> Weights:
-    """What Muon takes from Adam: thin matrices gain nothing, and wide ones would cost more than the step itself."""
-    return jax.tree.map(
-        lambda leaf: MuonDimensionNumbers() if leaf.ndim == 2 and all(n in _MUON_SIZES for n in leaf.shape) else None,
-        params,
-    )
-
-
-def _direction(settings: StageConfig) -> optax.GradientTransformation:
+def _direction(stage: Stage) -> optax.GradientTransformation:
     """The update at a learning rate of 1."""
-    direction = optax.adam(1.0, b2=0.99)
+    settings, direction = stage.settings, optax.adam(1.0, b2=0.99)
     if settings.optimizer == "muon":  # `consistent_rms` sizes its updates like Adam's, so one rate serves both.
-        direction = muon(
-            1.0, beta=0.9, adam_b2=0.99, muon_weight_dimension_numbers=_hidden_matrices, consistent_rms=0.3
-        )
+        direction = muon(stage.config.model.implementation, beta=0.9, adam_b2=0.99, consistent_rms=0.3)
     return optax.chain(optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity(), direction)
 
 
@@ -64,7 +52,7 @@ def initial_state(stage: Stage, frozen: Weights, points: Array) -> State:
     params = stage.init(frozen, points, _key(stage, 0))
     zero = jnp.zeros((), jnp.int32)
     target = {} if stage.target_ema is None else params
-    return State(zero, params, _direction(stage.settings).init(params), params, target, zero, zero)
+    return State(zero, params, _direction(stage).init(params), params, target, zero, zero)
 
 
 def _loss_and_gradient(stage: Stage, state: State, frozen: Weights, batch: tuple[Array, Any], key: Array) -> Any:
@@ -95,7 +83,7 @@ def train_step(stage: Stage, state: State, frozen: Weights, points: Array, label
     settings, key = stage.settings, jax.random.fold_in(_key(stage, 1), state.step)
     (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, (points, labels), key)
     norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
-    direction, optimizer = _direction(settings).update(gradient, state.optimizer, state.params)
+    direction, optimizer = _direction(stage).update(gradient, state.optimizer, state.params)
     params = {
         name: optax.tree.add_scale(network, rate * stage.rate_factors.get(name, 1), direction[name])
         for name, network in state.params.items()
