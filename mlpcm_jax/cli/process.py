@@ -1,6 +1,8 @@
 """Process-wide settings. Only the commands make them: the library leaves its caller's process alone."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -15,6 +17,10 @@ def tune() -> None:
     if "jax" in sys.modules:
         return
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    # Importing and tracing make millions of objects that live on, and each full collection walks them all.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if platform.libc_ver()[0] == "glibc":
         # XLA allocates a CPU step's scratch memory anew at every call. By default glibc hands it back to the kernel
         # in between, and the page faults can take as long as the arithmetic.
