@@ -22,6 +22,8 @@ class Row(NamedTuple):
     least: float | None = None
     """The milliseconds that its arithmetic or its memory traffic would take at the device's measured peak."""
     gibibytes: float | None = None
+    in_jit: float | None = None
+    """Where `ours` is a call outside `jit`."""
 
 
 def milliseconds(function: Callable[..., Any], *arguments: Any) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from mlpcm_jax import LilaModel, Model
-from mlpcm_jax.benchmark import h100, models, operations
+from mlpcm_jax.benchmark import commands, h100, models, operations, peers
 from mlpcm_jax.benchmark.timing import Row
 from mlpcm_jax.cli import sampling
 from mlpcm_jax.inference.loading import load_as
@@ -20,15 +20,16 @@ _GROUPS = {
     "lila": "LiLa-Net",
     "paper": "sampling at the paper's size",
     "training": "a step of each stage",
+    "commands": "sampling and scoring from the command line",
 }
 
 
-def _rows(groups: Sequence[str], name: str, batch: int) -> Iterator[Row]:
+def _rows(groups: Sequence[str], name: str, batch: int, most_points: int) -> Iterator[Row]:
     on_cpu = jax.default_backend() == "cpu"  # It needs seconds for one shape of the paper's size.
     model = load_as(Model, name) if "model" in groups else None
     require(not model or "student" in model.weights, f"{name} has no few-step student to time yet")
     if "ops" in groups:
-        yield from operations.operation_rows(batch)
+        yield from operations.operation_rows(batch, most_points)
     if "scoring" in groups:
         yield from operations.scoring_rows()
     if model:
@@ -42,6 +43,8 @@ def _rows(groups: Sequence[str], name: str, batch: int) -> Iterator[Row]:
             yield from models.training_rows(preset, {})
         if not on_cpu:
             yield from models.training_rows("shapenet", {"vae": max(1, batch // 4), "prior": batch, "distill": batch})
+    if "commands" in groups:
+        yield from commands.command_rows()
 
 
 def _line(row: Row, figures: h100.Figures | None) -> str:
@@ -49,11 +52,14 @@ def _line(row: Row, figures: h100.Figures | None) -> str:
     if figures and figures.milliseconds:
         others[f"{figures.peer} on an H100"] = figures.milliseconds
     parts = [f"{name} {time:.4g} ({time / row.ours:.1f}x)" for name, time in others.items()]
+    if row.in_jit:
+        parts.insert(0, f"in jit {row.in_jit:.4g}")
     if figures:
         parts.append(f"H100 target {figures.target:.4g} ({'met' if row.ours <= figures.target else 'missed'})")
     if row.gibibytes:
         parts.append(f"{row.gibibytes:.3g} GiB")
-    return f"{row.name:50}{row.ours:9.4g}{(row.least or 0) / row.ours:6.0%}   {'   '.join(parts)}".rstrip()
+    share = f"{row.least / row.ours:.0%}" if row.least else ""
+    return f"{row.name:50}{row.ours:9.4g}{share:>6}   {'   '.join(parts)}".rstrip()
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
@@ -62,6 +68,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--only", nargs="+", choices=_GROUPS, default=list(_GROUPS), metavar="GROUP", help=f"{groups} (default: all)")
     sampling.add_model(parser)
     add("--batch", type=int, help="clouds in the batched rows (default: 128, or 32 on a CPU)")
+    add("--most-points", type=int, default=1_000_000, help="leave out searches of larger clouds (default: %(default)s)")
     add("--json", action="store_true", help="print one JSON object a row")
     flags = parser.parse_args(arguments)
     on_cpu = jax.default_backend() == "cpu"
@@ -72,7 +79,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     if not flags.json:
         print(f"{device}. Median milliseconds, and the share of this device's limit.")
         print("Then the peers' milliseconds, and in brackets how many times faster this library is.")
-    for row in _rows(flags.only, flags.model, batch):
+        if "ops" in flags.only and peers.missing():
+            print(f"Not installed, so not timed: {', '.join(peers.missing())}. The `peers` dependency group has them.")
+    for row in _rows(flags.only, flags.model, batch, flags.most_points):
         figures = None if on_cpu else h100.FIGURES.get(row.name)
         record = {"device": device, **row._asdict(), "h100": figures and figures._asdict()}
         print(json.dumps(record) if flags.json else _line(row, figures), flush=True)
