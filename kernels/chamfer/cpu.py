@@ -1,5 +1,6 @@
 """Chamfer distances on a CPU. Where no gradient is wanted, nothing is kept of a search but its sums."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,12 +10,27 @@ from jax import Array
 from mlpcm_jax.kernels.knn.cpu import knn
 from mlpcm_jax.kernels.native import tree as trees
 from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
-from mlpcm_jax.kernels.native.lanes import INFINITY, WIDTH, lane_numbers, lane_sum, maximum, minimum, row, where
+from mlpcm_jax.kernels.native.lanes import (
+    WIDTH,
+    bits_of,
+    from_bits,
+    lane_numbers,
+    lane_sum,
+    maximum,
+    minimum,
+    paired_off,
+    row,
+    where,
+)
 from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
 from mlpcm_jax.kernels.native.maths import sqrt
-from mlpcm_jax.kernels.native.search import candidates, parts_a_cloud, ranked_distances, scratch_words, search
-from mlpcm_jax.kernels.native.tree import FINITE
-from mlpcm_jax.kernels.native.values import Span, traced
+from mlpcm_jax.kernels.native.tree import FINITE, Point
+from mlpcm_jax.kernels.native.values import Span, Vector, traced
+from mlpcm_jax.kernels.native.walk import STACK_WORDS, leaf_distances, packet, parts_a_cloud, walker
+
+_LEAVES = 4  # In a packet. A visit is so cheap here that the walk is most of the work, and a larger packet shares it.
+_FEW = 10
+_PACKET = _LEAVES * WIDTH
 
 
 def nearest_both_ways(a: Array, b: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
@@ -27,19 +43,35 @@ def _tree_of(frame: Any, pair: Any, side: Any) -> Span:
     return row_of(frame, side, maximum(0, minimum(ints(frame, 2)[2 * pair + side], size(frame, side, 0) - 1)))
 
 
+@traced
+def _nearer(tree: Span, leaf: Any, query: Point, bound: Vector, _: Any) -> Vector:
+    return from_bits(minimum(paired_off(minimum, leaf_distances(tree, leaf, query)), bits_of(bound)))
+
+
+_walk = walker(_nearer)
+
+
+@traced
+def _queries(tree: Span, number: Any) -> Point:
+    return packet(tree, [minimum(number * _LEAVES + i, tree[FINITE] - 1 >> 4) for i in range(_LEAVES)])
+
+
+@traced
+def _total(distances: Vector, count: Any, squared: Any) -> Any:
+    return lane_sum(where(lane_numbers(_PACKET) < count, where(squared != 0, distances, sqrt(distances)), 0.0))
+
+
 def _chamfer(frame: int, number: int, worker: int) -> int:
-    """A task is a run of leaves of both clouds of a pair. Each leaf gets the sum of its points' distances."""
-    parts, squared, scratch = ints(frame, 3)[0], ints(frame, 3)[1], row_of(frame, 6, worker)
+    """A task is a run of packets of both clouds of a pair. Each packet gets the sum of its points' distances."""
+    parts, squared, stack = ints(frame, 3)[0], ints(frame, 3)[1], row_of(frame, 6, worker)
     pair, share = number // parts, number % parts
     for side in range(2):
-        own, tree, leaves = _tree_of(frame, pair, side), _tree_of(frame, pair, 1 - side), size(frame, 4 + side, 1)
-        sums = row(floats(frame, 4 + side), pair, leaves)
-        for leaf in range(leaves * share // parts, leaves * (share + 1) // parts):
-            sums[leaf], finite = 0.0, own[FINITE] - leaf * WIDTH
+        own, tree, packets = _tree_of(frame, pair, side), _tree_of(frame, pair, 1 - side), size(frame, 4 + side, 1)
+        sums = row(floats(frame, 4 + side), pair, packets)
+        for i in range(packets * share // parts, packets * (share + 1) // parts):
+            sums[i], finite = 0.0, own[FINITE] - i * _PACKET
             if finite > 0:
-                search(own, leaf, tree, 1, INFINITY, scratch)
-                distances = where(lane_numbers() < finite, ranked_distances(candidates(scratch), 0), 0.0)
-                sums[leaf] = lane_sum(distances if squared else sqrt(distances))
+                sums[i] = _total(_walk(tree, _queries(own, i), _FEW, stack, 0), finite, squared)
     return 0
 
 
@@ -48,15 +80,16 @@ TARGET = custom_call(_chamfer)
 
 def between_trees(a: Array, b: Array, pairs: Array, sizes: tuple[int, int], squared: bool = True) -> Array:
     """The trees of clouds of `sizes` points, and (P, 2) rows of each -> (P,), over the clouds' finite points."""
-    workers = workers_for(len(pairs) * trees.leaf_count(max(sizes)), 120 * len(pairs) * sum(sizes))
-    parts = parts_a_cloud(len(pairs), max(sizes), workers)
-    results = [((len(pairs), trees.leaf_count(count)), np.float32) for count in sizes]
+    packets = [math.ceil(count / _PACKET) for count in sizes]
+    workers = workers_for(len(pairs) * max(packets), 120 * len(pairs) * sum(sizes))
+    parts = parts_a_cloud(len(pairs), max(packets), workers)
+    results = [((len(pairs), count), np.float32) for count in packets]
     forward, backward, _ = launch(
         TARGET,
         [len(pairs) * parts],
         workers,
         [a, b, pairs, np.int32([parts, squared])],
-        [*results, ((workers, scratch_words(1)), np.int32)],
+        [*results, ((workers, STACK_WORDS), np.int32)],
     )
     return forward.sum(1) / a[:, FINITE][pairs[:, 0]] + backward.sum(1) / b[:, FINITE][pairs[:, 1]]
 

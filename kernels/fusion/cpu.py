@@ -28,6 +28,7 @@ from mlpcm_jax.kernels.native.lanes import (
     maximum,
     minimum,
     multiply_add,
+    paired_off,
     part,
     prefetch,
     shuffle,
@@ -223,10 +224,9 @@ def _over_points(is_maximum: Any, cells: Span, target: Span, width: Any, points:
             return where(lane_numbers() < points - first, load(memory, cell + first), start)
 
         totals = [combine(half(cells[i], 0), half(cells[i], WIDTH)) for i in range(WIDTH)]
-        while len(totals) > 1:  # Each round halves the lanes that a cell takes.
-            pairs = zip(totals[::2], totals[1::2], strict=True)
-            totals = [combine(*(shuffle(a, b, range(i, TILE, 2)) for i in range(2))) for a, b in pairs]
-        store_first(target, 0, width, combine(load_first(target, 0, width, 0.0), totals[0]))
+        # Each round halves the lanes that a cell takes.
+        total = paired_off(lambda a, b: combine(*(shuffle(a, b, range(i, TILE, 2)) for i in range(2))), totals)
+        store_first(target, 0, width, combine(load_first(target, 0, width, 0.0), total))
 
     switch(is_maximum, [functools.partial(apply, 0.0, operator.add), functools.partial(apply, -INFINITY, _larger)])
 

@@ -1,6 +1,6 @@
 """What kernels do with spans and vectors, beyond Python's operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -142,6 +142,17 @@ def shuffle(first: Vector, second: Vector, lanes: Sequence[int]) -> Vector:
     return Value(emitter.builder.shuffle_vector(first.code, second.code, picks))
 
 
+def paired_off(combine: Callable[[Any, Any], Any], values: Sequence[Any]) -> Any:
+    """Reduces a power of two of values as a tree, whose branches a core runs side by side."""
+    while len(values) > 1:
+        values = list(map(combine, values[::2], values[1::2]))
+    return values[0]
+
+
+def joined(vectors: Sequence[Vector]) -> Vector:
+    return paired_off(lambda a, b: shuffle(a, b, range(2 * a.type.count)), vectors)
+
+
 def transpose(rows: Sequence[Vector]) -> list[Vector]:
     """Of a square of vectors: each round swaps the blocks off the diagonal, at twice the size of the last."""
     size, lane, square = len(rows), np.arange(len(rows)), list(rows)
@@ -240,6 +251,12 @@ def lane_sum(vector: Vector) -> Any:
 def lanes_of(mask: Vector) -> Any:
     """An integer whose bit i is lane i."""
     return Value(emitter.builder.zext(emitter.builder.bitcast(mask.code, ir.IntType(mask.type.count)), INT64))
+
+
+@traced
+def mask_of(lanes: Any) -> Vector:
+    """The inverse of `lanes_of`."""
+    return Value(emitter.builder.bitcast(cast(lanes, ir.IntType(WIDTH)), ir.VectorType(BOOL, WIDTH)))
 
 
 @traced

@@ -27,7 +27,6 @@ from mlpcm_jax.kernels.native.lanes import (
 )
 from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
 from mlpcm_jax.kernels.native.maths import exp2_in_range, sqrt
-from mlpcm_jax.kernels.native.search import parts_a_cloud
 from mlpcm_jax.kernels.native.tree import (
     Point,
     box_distance,
@@ -39,6 +38,7 @@ from mlpcm_jax.kernels.native.tree import (
     write_box,
 )
 from mlpcm_jax.kernels.native.values import Span, Vector, compiled, loop, switch, traced
+from mlpcm_jax.kernels.native.walk import parts_a_cloud
 from mlpcm_jax.kernels.pair_reduce import terms as all_terms
 
 _TERMS = (all_terms.affinity, *all_terms.SETTLE.values(), *all_terms.PULL.values())
@@ -133,7 +133,7 @@ def pair_sums(queries: Array, points: Array, terms: Callable[..., list[Any]]) ->
     """
     (batch, count, _), size = queries.shape, points.shape[1]
     workers = workers_for(batch * trees.leaf_count(count), batch * count * size / 16)
-    parts = parts_a_cloud(batch, count, workers)
+    parts = parts_a_cloud(batch, trees.leaf_count(count), workers)
     leaves = [trees.leaf_count(each) for each in (count, size)]
     packed = [((batch, WIDTH + n * _LEAF_WORDS + trees.leaf_count(n) * 6 * WIDTH), np.int32) for n in leaves]
     arguments = [queries, points, np.int32([parts, _TERMS.index(terms)])]

@@ -35,9 +35,9 @@ class Case(NamedTuple):
 
 
 def chairs(batch: int, points: int, seed: int = 0) -> Array:
-    """(batch, points, 3), rounded so that distances are exact and every backend must make the same choices."""
+    """(batch, points, 3)."""
     shapes = [procedural.shape("chair", np.random.default_rng([seed, i]), points) for i in range(batch)]
-    return jnp.asarray(np.round(np.stack(shapes) * 2048) / 2048)
+    return jnp.asarray(np.stack(shapes))
 
 
 def _features(*shape: int) -> Array:
@@ -67,7 +67,15 @@ def neighbours(queries: Any, points: Any, k: int) -> Case:
     search, others = functools.partial(ops.knn, k=k), functools.partial(peers.knn, k=k)
     name, pairs = f"kNN, k = {k}, {_sizes(queries)} in {points.shape[1]}", queries[..., 0].size * points.shape[1]
     spot = functools.partial(search, queries[:, :200], points, implementation="xla")
-    return Case(name, search, (queries, points), pairs, others, lambda found: found[0], lambda found: (found[0][:, :200], spot()[0]))
+    return Case(
+        name,
+        search,
+        (queries, points),
+        pairs,
+        others,
+        lambda found: found[0],
+        lambda found: (found[0][:, :200], spot()[0]),
+    )
 
 
 def chamfer(a: Any, b: Any) -> Case:
@@ -84,7 +92,8 @@ def _searches(batch: int, most_points: int) -> Iterator[Case]:
     some, few = max(1, batch // 4), max(1, batch // 16)
     batched = (batch, 777, 200), (batch, 2048, 1024), (some, 8192, 2048), (few, 20_000, 2048)
     for b, n, count in chosen((1, 100, 30), (1, 2048, 1024), *batched, (1, 50_000, 3000), (1, 1_000_000, 10_000)):
-        yield sampling(chairs(b, n), count)
+        # Rounding makes distances exact, so that every backend must make the same picks.
+        yield sampling(jnp.round(chairs(b, n) * 2048) / 2048, count)
     batched = (batch, 777, 777, 16), (batch, 1024, 2048, 32), (batch, 2048, 1024, 3), (few, 2048, 20_000, 32)  # type: ignore[assignment]
     single = (1, 3000, 50_000, 10), (1, 20_000, 20_000, 100), (1, 300_000, 5000, 1), (1, 1_000_000, 1_000_000, 8)
     for b, m, n, k in chosen((1, 100, 100, 5), (1, 1024, 2048, 32), *batched, *single):
@@ -98,7 +107,9 @@ def _searches(batch: int, most_points: int) -> Iterator[Case]:
     for b, n in chosen((batch, 2048), (1, 50_000)):
         clouds, pairs = chairs(b, n), b * n * n
         within = functools.partial(ops.ball_query, radius=0.03, k=32)
-        yield Case(f"Ball query, k = 32, {b} × {n}", within, (clouds, clouds), pairs, compared=lambda found: found[0] < np.inf)
+        yield Case(
+            f"Ball query, k = 32, {b} × {n}", within, (clouds, clouds), pairs, compared=lambda found: found[0] < np.inf
+        )
         yield Case(f"Normals, {b} × {n}", ops.normals, (clouds,), pairs, compared=lambda found: (found**2).sum(-1))
 
 
