@@ -5,6 +5,7 @@ from pathlib import Path
 
 # Set before JAX starts. Tests that train compile the same few programs again and again, also in subprocesses.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "mlpcm-jax-test-cache"))
+os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(tempfile.gettempdir()) / "mlpcm-jax-test-kernels"))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax

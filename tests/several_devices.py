@@ -32,8 +32,10 @@ def operations(backend):
         grid = ops.voxelize(a, a, 3, implementation=backend)
         gradient = jax.grad(lambda a: ops.chamfer(a, b, implementation=backend).sum())(a)
         centres = ops.farthest_point_sample(a, 5, implementation=backend)
+        lengths = 10 + (a[..., 0, 0] > 0)
+        padded = ops.farthest_point_sample(a, 12, lengths, implementation=backend), ops.chamfer(a, b, (lengths, 9))
         moved = jax.grad(lambda a: mj.metrics.emd(a[..., :20, :], b, implementation=backend).sum())(a)
-        return centres, moved, ops.knn(a, b, 3, implementation=backend), gradient, ops.devoxelize(a, grid)
+        return centres, moved, ops.knn(a, b, 3, implementation=backend), gradient, ops.devoxelize(a, grid), padded
 
     a = np.random.default_rng(0).normal(size=(8, 70, 3)).astype(np.float32)
     b = a[0, :20] + 1

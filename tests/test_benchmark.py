@@ -16,20 +16,21 @@ def one_call(monkeypatch):
 
 
 def test_it_reports_the_operations_and_the_models(capsys):
-    main(["benchmark", "--only", "ops", "scoring", "model", "lila", "--batch=1", "--json"])
+    main(["benchmark", "--only", "ops", "scoring", "model", "lila", "--batch=1", "--most-points=20000", "--json"])
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     for word in ("FPS", "kNN", "Chamfer", "Voxelise", "Devoxelise", "Interpolate"):
         assert any(word in row["name"] and "XLA" in row["others"] for row in rows)
     for_one = {name for name in h100.FIGURES if " 1 × " in name or "All-pairs" in name or "chair: sample(1," in name}
     assert for_one <= {row["name"] for row in rows}
-    assert all(row["ours"] > 0 and row["least"] > 0 for row in rows)
+    assert all(row["ours"] > 0 for row in rows)
+    assert all(row["in_jit"] > 0 and "SciPy" in row["others"] for row in rows if row["name"].startswith("kNN"))
 
 
 def test_every_h100_figure_of_an_operation_has_its_row(monkeypatch):
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    for name in ("chairs", "_features"):
-        monkeypatch.setattr(operations, name, lambda *_, **__: None)
-    names = {case.name for cases in (operations._searches, operations._transfers) for case in cases(128)}
+    monkeypatch.setattr(operations, "chairs", lambda *sizes, seed=0: np.zeros((*sizes, 3), np.float32))
+    monkeypatch.setattr(operations, "_features", lambda *_: None)
+    names = {case.name for case in (*operations._searches(128, 20_000), *operations._transfers(128))}
     assert {name for name in h100.FIGURES if name.startswith(("FPS", "kNN", "Chamfer", "Vox", "Devox"))} <= names
 
 
@@ -45,7 +46,7 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
     monkeypatch.setattr(ops, "farthest_point_sample", wrong)
     with pytest.raises(FloatingPointError, match="differs from the reference"):
-        next(operations.operation_rows(1))
+        next(operations.operation_rows(1, 100))
 
 
 def test_a_line_gives_the_share_the_ratios_and_the_verdict():

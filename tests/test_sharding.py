@@ -19,7 +19,7 @@ def on_four_devices(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("backend", ["xla", "auto", "pallas"])
 def test_operations_keep_each_cloud_on_its_device(backend):
     on_four_devices("operations", backend)
 

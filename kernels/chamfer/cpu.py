@@ -11,7 +11,6 @@ from mlpcm_jax.kernels.knn.cpu import knn
 from mlpcm_jax.kernels.native import tree as trees
 from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
 from mlpcm_jax.kernels.native.lanes import (
-    WIDTH,
     bits_of,
     from_bits,
     lane_numbers,
@@ -26,11 +25,10 @@ from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
 from mlpcm_jax.kernels.native.maths import sqrt
 from mlpcm_jax.kernels.native.tree import FINITE, Point
 from mlpcm_jax.kernels.native.values import Span, Vector, traced
-from mlpcm_jax.kernels.native.walk import STACK_WORDS, leaf_distances, packet, parts_a_cloud, walker
+from mlpcm_jax.kernels.native.walk import STACK_WORDS, leaf_distances, packets_of, parts_a_cloud, walker
 
-_LEAVES = 4  # In a packet. A visit is so cheap here that the walk is most of the work, and a larger packet shares it.
+_PACKET = 64  # A visit is so cheap here that the walk is most of the work, and a wide packet shares it.
 _FEW = 10
-_PACKET = _LEAVES * WIDTH
 
 
 def nearest_both_ways(a: Array, b: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
@@ -48,12 +46,7 @@ def _nearer(tree: Span, leaf: Any, query: Point, bound: Vector, _: Any) -> Vecto
     return from_bits(minimum(paired_off(minimum, leaf_distances(tree, leaf, query)), bits_of(bound)))
 
 
-_walk = walker(_nearer)
-
-
-@traced
-def _queries(tree: Span, number: Any) -> Point:
-    return packet(tree, [minimum(number * _LEAVES + i, tree[FINITE] - 1 >> 4) for i in range(_LEAVES)])
+_walk, _packet = walker(_nearer), packets_of(_PACKET)
 
 
 @traced
@@ -71,11 +64,11 @@ def _chamfer(frame: int, number: int, worker: int) -> int:
         for i in range(packets * share // parts, packets * (share + 1) // parts):
             sums[i], finite = 0.0, own[FINITE] - i * _PACKET
             if finite > 0:
-                sums[i] = _total(_walk(tree, _queries(own, i), _FEW, stack, 0), finite, squared)
+                sums[i] = _total(_walk(tree, _packet(own, i * _PACKET), _FEW, stack, 0), finite, squared)
     return 0
 
 
-TARGET = custom_call(_chamfer)
+TARGET = custom_call("chamfer", _chamfer)
 
 
 def between_trees(a: Array, b: Array, pairs: Array, sizes: tuple[int, int], squared: bool = True) -> Array:
@@ -88,7 +81,7 @@ def between_trees(a: Array, b: Array, pairs: Array, sizes: tuple[int, int], squa
         TARGET,
         [len(pairs) * parts],
         workers,
-        [a, b, pairs, np.int32([parts, squared])],
+        [a, b, pairs, [parts, squared]],
         [*results, ((workers, STACK_WORDS), np.int32)],
     )
     return forward.sum(1) / a[:, FINITE][pairs[:, 0]] + backward.sum(1) / b[:, FINITE][pairs[:, 1]]

@@ -12,7 +12,6 @@ from jax import Array
 from mlpcm_jax.kernels.native import tree as trees
 from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
 from mlpcm_jax.kernels.native.lanes import (
-    INFINITY,
     WIDTH,
     as_floats,
     as_longs,
@@ -49,7 +48,7 @@ from mlpcm_jax.kernels.native.tree import (
 from mlpcm_jax.kernels.native.values import Span, Vector, traced
 
 _TAKEN = -1.0  # The gap of chosen points and of empty lanes, which loses even to a duplicate's 0.
-_UNSEEN = int(np.float32(np.inf).view(np.int32)) << 32
+_WIDEST = float(np.finfo(np.float32).max)
 _EMPTY = int(np.float32(_TAKEN).view(np.int32)) << 32
 _LAST_INDEX = 2**31 - 1
 
@@ -57,46 +56,42 @@ _LAST_INDEX = 2**31 - 1
 @traced
 def _reached(tree: Span, level: Any, node: Any, point: Point, keys: Vector) -> Any:
     """The children that a pick may change."""
-    reach, widest = (
-        box_distance((point, point), child_boxes(tree, node_start(tree, level, node))),
-        from_bits(keys >> 32),
-    )
-    return lanes_of(reach < widest)
+    boxes = child_boxes(tree, node_start(tree, level, node))
+    return lanes_of(box_distance((point, point), boxes) < from_bits(keys >> 32))
+
+
+@traced
+def _lanes_below(count: Any) -> Any:
+    """The first pick reaches every child."""
+    return lanes_of(lane_numbers() < count)
 
 
 def _fps(frame: int, cloud: int, worker: int) -> int:
     count, picks = size(frame, 0, 1), size(frame, 3, 1)
     points, tree = row(floats(frame, 0), cloud, 3 * count), row_of(frame, 1, cloud)
     chosen, scratch = row_of(frame, 3, cloud), row_of(frame, 4, worker)
-    finite, tops = tree[FINITE], count + 4095 >> 12
-    leaves, groups = count + 15 >> 4, count + 255 >> 8
+    finite, leaves, groups, tops = tree[FINITE], count + 15 >> 4, count + 255 >> 8, count + 4095 >> 12
     gaps = as_floats(part(scratch, 0, leaves * WIDTH))
-    slots = part(scratch, leaves * WIDTH, leaves * WIDTH)
-    leaf_keys = as_longs(part(scratch, 2 * leaves * WIDTH, 2 * groups * WIDTH))
-    group_keys = as_longs(part(scratch, 2 * (leaves + groups) * WIDTH, 2 * tops * WIDTH))
-    for leaf in range(leaves):
-        slot = lane_numbers() + leaf * WIDTH
-        store(gaps, leaf * WIDTH, where(slot < finite, INFINITY, _TAKEN))
-        if leaf < groups:
-            store(leaf_keys, leaf * WIDTH, where(slot < finite + 15 >> 4, _UNSEEN, _EMPTY))
-        if leaf < tops:
-            store(group_keys, leaf * WIDTH, where(slot < finite + 255 >> 8, _UNSEEN, _EMPTY))
-    for place in range(count):
-        slots[leaf_index(tree, place >> 4, place & 15)] = place
+    leaf_keys = as_longs(part(scratch, leaves * WIDTH, 2 * groups * WIDTH))
+    group_keys = as_longs(part(scratch, (leaves + 2 * groups) * WIDTH, 2 * tops * WIDTH))
+    for slot in range(0, leaves * WIDTH, WIDTH):
+        store(gaps, slot, where(lane_numbers() + slot < finite, _WIDEST, _TAKEN))
+    for top in range(tops):
+        store(group_keys, top * WIDTH, splat(_EMPTY))
 
-    last = ints(frame, 2)[cloud]
-    if last < 0 or last >= count or slots[last] >= finite:
+    step, last = 0, ints(frame, 2)[cloud]
+    if last < 0 or last >= count or distance(point_at(points, last), point_at(points, last)) != 0:
         last = tree[FIRST_FINITE]
-    for step in range(minimum(picks, finite)):
-        chosen[step], point, own = last, point_at(points, last), slots[last]
-        widest = splat(_EMPTY)  # The pick's own leaf is always visited, as it may have no gap above 0.
+    key = finite << 32
+    while step < picks and key >> 32 > 0:
+        chosen[step], point, widest = last, point_at(points, last), splat(_EMPTY)
         for top in range(tops):
             top_keys = load(group_keys, top * WIDTH)
-            near_groups = _reached(tree, 1, top, point, top_keys) | (top == own >> 12) << (own >> 8 & 15)
+            near_groups = _reached(tree, 1, top, point, top_keys) if step else _lanes_below(groups - top * WIDTH)
             while near_groups:
                 group, near_groups = top * WIDTH + lowest_bit(near_groups), near_groups & near_groups - 1
-                keys = load(leaf_keys, group * WIDTH)
-                near = _reached(tree, 0, group, point, keys) | (group == own >> 8) << (own >> 4 & 15)
+                keys = load(leaf_keys, group * WIDTH) if step else splat(_EMPTY)
+                near = _reached(tree, 0, group, point, keys) if step else _lanes_below(leaves - group * WIDTH)
                 while near:
                     leaf, near = group * WIDTH + lowest_bit(near), near & near - 1
                     index = leaf_indices(tree, leaf)
@@ -108,13 +103,23 @@ def _fps(frame: int, cloud: int, worker: int) -> int:
                 top_keys = where(lane_numbers() == group & 15, largest(keys), top_keys)
                 store(group_keys, top * WIDTH, top_keys)
             widest = maximum(widest, top_keys)
-        last = largest(widest) & _LAST_INDEX ^ _LAST_INDEX
-    for step in range(finite, picks):
-        chosen[step] = leaf_index(tree, step >> 4, step & 15)
+        step, key = step + 1, largest(widest)
+        last = key & _LAST_INDEX ^ _LAST_INDEX
+    if step < picks:  # Only duplicates of chosen points are left, and then points that are not finite.
+        for index in range(count):
+            scratch[index] = 0
+        for slot in range(finite, count):
+            scratch[leaf_index(tree, slot >> 4, slot & 15)] = 1
+        for earlier in range(step):
+            scratch[chosen[earlier]] = 2
+        for kind in range(2):
+            for index in range(count):
+                if step < picks and scratch[index] == kind:
+                    chosen[step], step = index, step + 1
     return 0
 
 
-TARGET = custom_call(_fps)
+TARGET = custom_call("fps", _fps)
 
 
 def farthest_point_sample(points: Array, start: Array, count: int) -> Array:
@@ -123,6 +128,6 @@ def farthest_point_sample(points: Array, start: Array, count: int) -> Array:
     leaves = trees.leaf_count(size)
     groups = trees.leaf_count(leaves)
     workers = workers_for(batch, batch * (300 * count + 5 * size))
-    scratch = (workers, 2 * (leaves + groups + trees.leaf_count(groups)) * WIDTH)
+    scratch = (workers, (leaves + 2 * groups + 2 * trees.leaf_count(groups)) * WIDTH)
     results = [((batch, count), np.int32), (scratch, np.int32)]
     return launch(TARGET, [batch], workers, [points, trees.build(points), start], results)[0]

@@ -59,7 +59,7 @@ class Assembly:
         self._constants: dict[bytes, int] = {}
         self._cycles = 0.0
 
-    def input(self, array: Array, rows: int) -> Buffer:
+    def input(self, array: Array | np.ndarray, rows: int) -> Buffer:
         """(R, ...) of 32-bit numbers."""
         self._inputs.append(Buffer(rows, array.size // len(array), array))
         return self._inputs[-1]
@@ -122,73 +122,74 @@ class Assembly:
             cells[uniform] = self.map("copy", cells[uniform])
         return cells
 
-    def _places(self) -> np.ndarray:
-        """Each cell's slot. The slot freed last is taken first, as it is the likeliest to be in the cache."""
-        last_use, slots = np.zeros(self._cells, int), np.zeros(self._cells, int)
+    def _slots(self) -> np.ndarray:
+        """Each cell's place. The one freed last is taken first, as it is the likeliest to be in the cache."""
+        last_use, slots, total = np.zeros(self._cells, int), np.zeros(self._cells, int), 0
         used = [each.table[each.is_cell & (each.table >= 0)] for each in self._instructions]
         for i, cells in enumerate(used):
             last_use[cells] = i
-        free, total = [], 0  # type: ignore[var-annotated]
+        free: list[int] = []
         for i, (instruction, cells) in enumerate(zip(self._instructions, used, strict=True)):
             writes, (distinct, uses) = instruction.writes, np.unique(cells, return_counts=True)
-            for operand in map(np.ravel, instruction.reusable):
-                if (
-                    operand.min() >= 0
-                    and (last_use[operand] == i).all()
-                    and (uses[distinct.searchsorted(operand)] == 1).all()
-                ):
-                    slots[writes], last_use[operand] = slots[operand], -1
-                    break
+            finished = distinct[(last_use[distinct] == i) & (uses == 1)]
+            spare = next((own.ravel() for own in instruction.reusable if np.isin(own, finished).all()), None)
+            if spare is not None:
+                slots[writes], last_use[spare] = slots[spare], -1
             else:
-                taken = min(len(writes), len(free))
-                slots[writes] = free[len(free) - taken :] + list(range(total, total + len(writes) - taken))
-                total += len(writes) - taken
-                del free[len(free) - taken :]
+                left = max(0, len(free) - len(writes))
+                new = len(writes) - len(free) + left
+                slots[writes], total = free[left:] + list(range(total, total + new)), total + new
+                del free[left:]
             free += slots[distinct[last_use[distinct] == i]].tolist()
         return slots
 
+    def _encoded(self, numbers: dict[Buffer, int]) -> tuple[np.ndarray, int]:
+        """The program, and the words of scratch memory that it needs."""
+        offsets = TILE * (math.ceil(self._floats / TILE) + np.append(self._slots(), 0))
+        words = []
+        for each in self._instructions:
+            table = np.where(each.is_cell & (each.table >= 0), offsets[each.table.clip(0, self._cells)], each.table)
+            last = table[-3 if each.operation == cpu.PRODUCT else -1 :] if len(table) else np.zeros(1, int)
+            table = np.concatenate([table, np.tile(last, WIDTH - 1)])
+            target = (numbers[each.buffer], each.buffer.rows) if each.buffer else (0, 0)
+            words += [np.array([each.operation, len(table), *target, *each.numbers, 0, 0, 0, 0][:HEADER]), table]
+        return np.concatenate(words).astype(np.int32), int(offsets.max()) + TILE
+
+    def _streams(self, numbers: dict[Buffer, int]) -> list[int]:
+        """What the kernel prefetches, spread over the blocks of its products."""
+        streams = [each for each in numbers if each.a_tile >= 8 * TILE and each.rows != cpu.SHARED]
+        blocks = sum(math.ceil(each.numbers[1] / 8) for each in self._instructions if each.operation == cpu.PRODUCT)
+        at_once = TILE * math.ceil(1.2 * sum(each.a_tile for each in streams) / max(1, blocks) / TILE)
+        entries = ((numbers[each], each.a_tile, each.rows == cpu.OF_TILE) for each in streams)
+        return [min(at_once, _MOST_PREFETCHED), *itertools.chain(*entries)]
+
     def run(self) -> None:
         """Launches the kernel, which gives each output buffer its matrix."""
-        (batch, count), tiles = self.points, math.ceil(self.points.count / TILE)
+        (batch, count), tiles = self.points, math.ceil(self.points.each / TILE)
         # How the work is cut depends on sizes alone, so sums do not depend on the number of threads.
         summed = any(buffer.rows in (cpu.OF_TASK, cpu.OF_PART) for buffer in self._outputs)
         wanted = min(_MOST_TASKS, max(_FEWEST_SUMS, batch * tiles // _TILES_A_SUM)) if summed else _MOST_TASKS
-        groups, parts = min(batch, wanted), min(tiles, math.ceil(wanted / batch))
-        workers = workers_for(groups * parts, batch * tiles * self._cycles)
+        runs, parts = min(batch, wanted), min(tiles, math.ceil(wanted / batch))
+        workers = workers_for(runs * parts, batch * tiles * self._cycles)
 
-        constants = np.zeros(self._floats - RESERVED + 1, np.float32)
+        constants = np.zeros((1, self._floats - RESERVED + 1), np.float32)
         for key, offset in self._constants.items():
-            constants[offset - RESERVED] = np.frombuffer(key, np.float32)[0]
-        preset = self.input(constants[None], cpu.SHARED)  # type: ignore[arg-type]
-        first = _Instruction(cpu.UNIFORM, preset, [preset.size - 1, RESERVED], _NONE, True, _NONE, ())
-        numbers = {buffer: 2 + i for i, buffer in enumerate([*self._inputs, *self._outputs])}
-        offsets = TILE * (math.ceil(self._floats / TILE) + np.append(self._places(), 0))
-        program = []
-        for each in (first, *self._instructions):
-            table = np.where(each.is_cell & (each.table >= 0), offsets[each.table.clip(0, self._cells)], each.table)
-            target = (numbers[each.buffer], each.buffer.rows) if each.buffer else (0, 0)
-            entry = 3 if each.operation == cpu.PRODUCT else 1
-            table = np.concatenate([table, *[table[-entry:]] * (WIDTH - 1)]) if len(table) else np.zeros(1, int)
-            header = [each.operation, len(table), *target, *each.numbers, 0, 0, 0, 0]
-            program += [header[:HEADER], table]
+            constants[0, offset - RESERVED] = np.frombuffer(key, np.float32)[0]
+        self.add(cpu.UNIFORM, self.input(constants, cpu.SHARED), [constants.size - 1, RESERVED])
+        self._instructions.insert(0, self._instructions.pop())
 
-        streams = [(numbers[b], b.a_tile, b.rows == cpu.OF_TILE) for b in numbers if b.a_tile >= 8 * TILE]
-        blocks = sum(math.ceil(each.numbers[1] / 8) for each in self._instructions if each.operation == cpu.PRODUCT)
-        ahead = min(_MOST_PREFETCHED, TILE * math.ceil(1.2 * sum(each[1] for each in streams) / max(1, blocks) / TILE))
+        numbers = {buffer: 2 + i for i, buffer in enumerate([*self._inputs, *self._outputs])}
+        program, scratch = self._encoded(numbers)
+        sizes = [batch, count, runs, parts, 2 + len(numbers), *self._streams(numbers)]
+        inputs = [jnp.reshape(buffer.array, (-1, buffer.size)) for buffer in self._inputs]
         heights = {
             cpu.OF_SHAPE: batch,
             cpu.OF_TILE: batch * tiles,
-            cpu.OF_TASK: groups * parts,
+            cpu.OF_TASK: runs * parts,
             cpu.OF_PART: batch * parts,
         }
-        arguments = [
-            np.concatenate(program).astype(np.int32),
-            np.int32([batch, count, groups, parts, 2 + len(numbers), ahead, *itertools.chain(*streams)]),
-        ]
-        arguments += [jnp.reshape(buffer.array, (-1, buffer.size)) for buffer in self._inputs]
-        shapes = [((heights[buffer.rows], buffer.size), np.float32) for buffer in self._outputs]
-        shapes += [((workers, int(offsets.max()) + TILE), np.float32)]
-        for buffer, array in zip(
-            self._outputs, launch(cpu.TARGET, [groups * parts], workers, arguments, shapes), strict=False
-        ):
+        shapes = [*((heights[buffer.rows], buffer.size) for buffer in self._outputs), (workers, scratch)]
+        results = [(shape, np.float32) for shape in shapes]
+        *arrays, _ = launch(cpu.TARGET, [runs * parts], workers, [program, sizes, *inputs], results)
+        for buffer, array in zip(self._outputs, arrays, strict=True):
             buffer.array = array

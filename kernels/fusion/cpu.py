@@ -48,9 +48,8 @@ RESERVED = TILE * (TILE + 2)
 _ROW_STARTS = TILE * TILE
 
 # Operations. The elementwise ones follow, in the order of `ELEMENTWISE`.
-PRODUCT, OUTER, REDUCE, OVER_POINTS, ROWS, READ, WRITE, READ_TILE, WRITE_TILE, UNIFORM, CLEAR, FIRST_ELEMENTWISE = (
-    range(12)
-)
+PRODUCT, OUTER, REDUCE, OVER_POINTS = range(4)
+ROWS, READ, WRITE, READ_TILE, WRITE_TILE, UNIFORM, CLEAR, FIRST_ELEMENTWISE = range(4, 12)
 # Each buffer is a matrix. Which row an instruction means:
 SHARED, OF_SHAPE, OF_TILE, OF_TASK, OF_PART = range(5)
 
@@ -136,7 +135,7 @@ def _reduce(kind: Any, table: Span, groups: Any, count: Any, memory: Span) -> No
 
         loop(groups, group)
 
-    kinds = [(0.0, 1, operator.add), (-INFINITY, 1, _larger), (0.0, 2, multiply_add)]
+    kinds: list[tuple] = [(0.0, 1, operator.add), (-INFINITY, 1, _larger), (0.0, 2, multiply_add)]
     switch(kind, [functools.partial(apply, *each) for each in kinds])
 
 
@@ -335,4 +334,4 @@ def _fused(frame: int, task: int, worker: int) -> int:
     return 0
 
 
-TARGET = custom_call(_fused)
+TARGET = custom_call("fused", _fused)

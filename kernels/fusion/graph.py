@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 # Once derivatives and batching are done with, these only call the jaxpr in the given parameter.
@@ -93,7 +94,7 @@ class Graph:
         def find(atom: Any) -> Var:
             if not isinstance(atom, core.Literal):
                 return known[atom]
-            key = (atom.aval, repr(atom.val)) if not atom.aval.shape else id(atom)
+            key = id(atom) if np.ndim(atom.val) else (atom.aval, repr(atom.val))
             return self._made.setdefault(key, Var(atom.aval, value=atom.val, is_literal=True))
 
         for equation in jaxpr.eqns:

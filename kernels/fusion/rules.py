@@ -36,7 +36,7 @@ class Points(NamedTuple):
     """The points that a primitive runs over."""
 
     batch: int
-    count: int
+    each: int
 
 
 class Use(NamedTuple):
@@ -58,6 +58,10 @@ class Placed(NamedTuple):
     """Whether it, or a primitive that it can be fused with, is worth taking from XLA."""
 
 
+type _Match = tuple[tuple[int, ...], int, int | None, list[Use]]
+"""A shape and its point axis, the results' point axis, and how operands are read."""
+
+
 def features(shape: Sequence[int], axis: int) -> tuple[int, ...]:
     """`shape` for one point."""
     return tuple(1 if i in (0, axis) else size for i, size in enumerate(shape))
@@ -73,27 +77,29 @@ class Rules:
     """Which of a graph's nodes, given in order, can be fused."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self.placed: dict[Node, Placed] = {}
+        self.placed: dict[Any, Placed] = {}
         tests = [node for node in nodes if node.name in ("eq", "ne") and not any(v.is_literal for v in node.inputs)]
         self.compared = {var.node for node in tests for var in node.inputs}
-        """These are computed only once. A maximum's gradient looks for its equal, and must not miss it by a rounding."""
+        """These are computed only once: a maximum's gradient looks for its equal, which a rounding would hide."""
         for node in nodes:
             self._place(node)
 
     def _axis(self, var: Var) -> int | None:
         return self.placed[var.node].axis if var.node in self.placed else None
 
-    def _is_heavy(self, var: Var) -> bool:
-        return var.node in self.placed and self.placed[var.node].heavy
+    def is_heavy(self, node: Node | None) -> bool:
+        return node in self.placed and self.placed[node].heavy
 
     def is_fused(self, use: Use, points: Points) -> bool:
         """Whether a kernel over `points` can compute the operand, and need not read it from memory."""
-        source = self.placed.get(use.var.node)  # type: ignore[arg-type]
-        return bool(source and use.axis and source.points == points and source.axis == use.axis)
+        source = self.placed.get(use.var.node)
+        return bool(source and use.axis and source.points == points and (source.axis, use.var.shape) == use[1:])
 
     def _place(self, node: Node) -> None:
         arrays = [*node.inputs, *node.outputs]
-        if not node.outputs or not all(getattr(var.aval, "size", 0) for var in arrays):
+        if not node.outputs or not all(
+            0 < getattr(var.aval, "size", 0) < 2**31 for var in arrays
+        ):  # Offsets are int32.
             return
         if not any(len(var.shape) >= 3 or self._axis(var) for var in arrays):
             return
@@ -108,20 +114,19 @@ class Rules:
             var.aval.dtype in (np.float32, np.bool_) and math.prod(features(shape, axis)) <= _MOST_FEATURES
             for var, shape, axis in tiled
         )
-        if fits and points.count >= _FEWEST_POINTS:
-            heavy = any(self.is_fused(use, points) and self._is_heavy(use.var) for use in uses)
+        if fits and points.each >= _FEWEST_POINTS:
+            heavy = any(self.is_fused(use, points) and self.is_heavy(use.var.node) for use in uses)
             own = node.name in _SLOW_IN_XLA and math.prod(features(shape, over)) > 4 and bool(axis)
             if axis or heavy or node.name not in REDUCTIONS:
                 self.placed[node] = Placed(points, axis, uses, heavy or own or not axis or node in self.compared)
 
-    def _rule(self, node: Node) -> tuple[tuple[int, ...], int, int | None, list[Use]] | None:
-        """A shape and its point axis, the results' point axis, and how operands are read."""
+    def _rule(self, node: Node) -> _Match | None:
         name, params, result = node.name, node.params, node.outputs[0]
         if name in ("dot_general", "gather", "scatter-add"):
-            if any(var.aval.dtype != np.float32 for var in (node.inputs[0], result)):
+            if any(var.aval.dtype != np.float32 for var in (*node.inputs[: 1 + (name == "dot_general")], result)):
                 return None
             return self._product(node) if name == "dot_general" else self._indexed(node)
-        first = max(node.inputs, key=lambda var: (self._is_heavy(var), bool(self._axis(var))), default=result)
+        first = max(node.inputs, key=lambda var: (self.is_heavy(var.node), bool(self._axis(var))), default=result)
         axis, shape = self._axis(first) or 1, first.shape
         if name == "broadcast_in_dim":
             kept = params["broadcast_dimensions"]
@@ -142,8 +147,8 @@ class Rules:
         moved = _moved_axis(node, shape, axis)
         return (shape, axis, moved, uses) if moved else None
 
-    def _product(self, node: Node) -> tuple[tuple[int, ...], int, int | None, list[Use]] | None:
-        sides = sorted(range(2), key=lambda side: not self._is_heavy(node.inputs[side]))
+    def _product(self, node: Node) -> _Match | None:
+        sides = sorted(range(2), key=lambda side: not self.is_heavy(node.inputs[side].node))
         for side in sides:
             own, other = node.inputs[side], node.inputs[1 - side]
             (batch, contracted, free), (other_batch, other_contracted, other_free) = (
@@ -155,19 +160,19 @@ class Rules:
             if axis in contracted:  # A sum of outer products, as in the gradient of a matrix.
                 other_axis = other_contracted[contracted.index(axis)]
                 shared = not batch and 0 in contracted and other_contracted[contracted.index(0)] == 0
-                aligned = self._axis(other) == other_axis or not self._is_heavy(other)
+                aligned = self._axis(other) == other_axis or not self.is_heavy(other.node)
                 small = node.outputs[0].aval.size // (own.shape[0] if per_shape else 1) <= _MOST_WEIGHTS
                 if (per_shape or shared) and aligned and small and other_axis:
                     uses = [Use(own, axis, own.shape), Use(other, other_axis, other.shape)]
                     return own.shape, axis, None, uses[:: 1 - 2 * side]
-            elif axis in free and len(contracted) == 1 and (per_shape or (not batch and 0 in free and side == 0)):
-                if other.aval.size // (own.shape[0] if per_shape else 1) <= _MOST_WEIGHTS:
-                    uses = [Use(own, axis, own.shape), Use(other, None, other.shape)]
-                    moved = len(batch) + side * len(other_free) + free.index(axis)
-                    return own.shape, axis, moved, uses[:: 1 - 2 * side]
+            keeps_batch = per_shape or (not batch and 0 in free and side == 0)
+            small = other.aval.size // (own.shape[0] if per_shape else 1) <= _MOST_WEIGHTS
+            if axis in free and len(contracted) == 1 and keeps_batch and small:  # A dense layer.
+                uses = [Use(own, axis, own.shape), Use(other, None, other.shape)]
+                return own.shape, axis, len(batch) + side * len(other_free) + free.index(axis), uses[:: 1 - 2 * side]
         return None
 
-    def _indexed(self, node: Node) -> tuple[tuple[int, ...], int, int | None, list[Use]] | None:
+    def _indexed(self, node: Node) -> _Match | None:
         """`ops.gather` from a (B, N, C) table, and its transpose."""
         table, index, *updates = node.inputs
         rows = (updates or node.outputs)[0]

@@ -140,9 +140,9 @@ class Translator:
         name, params, code, other = node.name, node.params, self.code, self.merged.get(node)
         own = features(node.outputs[0].shape, axis)
         if name == "gather":
-            cells, table = code.fresh(own), self._buffer(node.inputs[0], True)
+            cells, source = code.fresh(own), self._buffer(node.inputs[0], True)
             for run in self._indexed_runs(node, cells):
-                code.add(cpu.READ, table, [len(run), 0], run, run)
+                code.add(cpu.READ, source, [len(run), 0], run, run)
             return cells
         if name == "dot_general":
             return self._product(node, np.broadcast_to(code.constant(0), own))
@@ -168,7 +168,7 @@ class Translator:
             power = functools.reduce(functools.partial(code.map, "mul"), [cells] * abs(params["y"]))
             return power if params["y"] > 0 else code.map("div", code.constant(1), power)
         if name == "broadcast_in_dim":
-            missing = [i for i in range(len(own)) if i not in params["broadcast_dimensions"]]
+            missing = tuple(i for i in range(len(own)) if i not in params["broadcast_dimensions"])
             return np.broadcast_to(cells if cells.ndim == len(own) else np.expand_dims(cells, missing), own)
         if name == "slice":
             bounds = params["start_indices"], params["limit_indices"], params["strides"] or [1] * cells.ndim
@@ -224,10 +224,7 @@ class Translator:
         code, uses, (batch, _) = self.code, self.rules.placed[node].uses, self.region.points
         operands = [code.vectors(self._operand(use)) for use in uses if use.axis]
         is_maximum = node.name == "reduce_max"
-        if node.name == "dot_general":
-            per_shape = bool(dot_axes(node, 0)[0])
-        else:
-            per_shape = 0 not in node.params.get("axes", ())
+        per_shape = 0 not in (dot_axes(node, 0)[1] if node.name == "dot_general" else node.params.get("axes", ()))
         size = node.outputs[0].aval.size // (batch if per_shape else 1)
         buffer = code.output(size, cpu.OF_PART if per_shape else cpu.OF_TASK, -np.inf if is_maximum else 0)
 

@@ -115,7 +115,10 @@ def store_first(span: Span, start: Any, count: Any, vector: Vector) -> None:
             f"llvm.masked.store.{suffix(vector.type)}.p0", ir.VoidType(), vector.code, address, INT32(4), mask.code
         )
 
-    return masked() if emitter.avx512 else switch(count < width, [lambda: store(span, start, vector), masked])
+    if emitter.avx512:
+        masked()
+    else:
+        switch(count < width, [lambda: store(span, start, vector), masked])
 
 
 @traced
@@ -136,7 +139,7 @@ def lane_numbers(width: int = WIDTH) -> Vector:
     return Value(ir.VectorType(INT32, width)([INT32(lane) for lane in range(width)]))
 
 
-def shuffle(first: Vector, second: Vector, lanes: Sequence[int]) -> Vector:
+def shuffle(first: Vector, second: Vector, lanes: Any) -> Vector:
     """Picks lanes of two vectors laid end to end."""
     picks = ir.VectorType(INT32, len(lanes))([INT32(int(lane)) for lane in lanes])
     return Value(emitter.builder.shuffle_vector(first.code, second.code, picks))

@@ -58,14 +58,14 @@ def _machine() -> llvm.TargetMachine:
 def _fingerprint() -> str:
     kernels = Path(__file__).parent.parent
     digest = hashlib.sha256(repr((_target(), llvm.llvm_version_info, os.environ.get("NUMBA_BOUNDSCHECK"))).encode())
-    for file in sorted(kernels.glob("*/*.py")):
+    for file in sorted(kernels.rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:24]
 
 
 def _object_file(name: str, entries: dict[str, Callable[..., Any]], glue: str) -> bytes:
     """A cache that is damaged, missing or read-only costs only time."""
-    file = cache_folder("kernels") / f"{name}-{_fingerprint()}.o"
+    file = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder("kernels")) / f"{name}-{_fingerprint()}.o"
     with contextlib.suppress(OSError):
         stored = file.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
@@ -119,11 +119,10 @@ def load(name: str) -> None:
         raise KernelUnavailable(" ".join(str(failure).split())[:200]) from failure
 
 
-def custom_call(task: Task) -> str:
-    """Declares a kernel, and returns the name by which it is launched and loaded."""
-    name = f"mlpcm{task.__name__}"
-    _tasks[name] = task
-    return name
+def custom_call(name: str, task: Task) -> str:
+    """Declares a kernel, and returns the target by which it is launched and loaded."""
+    _tasks[f"mlpcm_{name}"] = task
+    return f"mlpcm_{name}"
 
 
 def workers_for(tasks: int, cycles: float) -> int:
@@ -136,9 +135,12 @@ def launch(
 ) -> list[Array]:
     """Runs so many tasks in each phase, on 32-bit `arguments`, and returns arrays of the (shape, type) of `results`.
 
-    Scratch memory is a result that the caller drops, so XLA allocates it and counts it. The call must be `load`ed
-    before its program is compiled.
+    A list stands for an array of int32. Scratch memory is a result that the caller drops,
+    so XLA allocates it and counts it. The call must be `load`ed before its program is compiled.
     """
+    arguments = [np.array(each, np.int32) if isinstance(each, list) else each for each in arguments]
+    if any(np.dtype(array.dtype).itemsize != 4 for array in arguments):
+        raise TypeError(f"{target} takes 32-bit arrays, not {[array.dtype for array in arguments]}")
     schedule = np.array([workers, *itertools.accumulate(phases)], np.int32)
     call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(*result) for result in results])
     return list(call(schedule, *arguments))

@@ -8,6 +8,7 @@ Building is a custom call of its own, so XLA builds a cloud's tree once however 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ from mlpcm_jax.kernels.native.lanes import (
     multiply_add,
     pack,
     part,
+    prefetch,
     row,
     shuffle,
     smallest,
@@ -48,7 +50,7 @@ from mlpcm_jax.kernels.native.lanes import (
 from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
 from mlpcm_jax.kernels.native.values import INT32, Span, Vector, compiled, traced
 
-type Point = tuple[Any, Any, Any]
+type Point = Sequence[Any]
 """x, y and z: scalars, or a point in each lane."""
 
 # Words of the header.
@@ -66,6 +68,7 @@ _BOX = 2 * _MOST_DIGITS
 _CHUNK_WORDS = _BOX + WIDTH
 _CROWDED = 2 * WIDTH  # More points than this in one cell of the curve are sorted again, in a grid of their own.
 _MOST_NESTED = 48  # Each grid is at least 16 times finer than the last, so this nearly spans float32.
+_STEPS = 11  # The box, the keys, six for sorting, crowded cells, the leaves, and the nodes above them.
 _INDEX_MASK = 0xFFFFFFFF
 
 
@@ -104,13 +107,13 @@ def leaf_index(tree: Span, leaf: Any, lane: Any) -> Any:
 @traced
 def child_boxes(tree: Span, node: Any) -> tuple[Point, Point]:
     """Of the node that starts at word `node`: a box in each lane."""
-    corners: Any = tuple(load(as_floats(tree), node + i * WIDTH) for i in range(6))
+    corners = tuple(load(as_floats(tree), node + i * WIDTH) for i in range(6))
     return corners[:3], corners[3:]
 
 
 @traced
 def child_box(tree: Span, node: Any, child: Any) -> tuple[Point, Point]:
-    corners: Any = tuple(as_floats(tree)[node + child + i * WIDTH] for i in range(6))
+    corners = tuple(as_floats(tree)[node + child + i * WIDTH] for i in range(6))
     return corners[:3], corners[3:]
 
 
@@ -155,7 +158,7 @@ def empty_box() -> tuple[Point, Point]:
 
 
 @traced
-def grown(box: tuple[Point, Point], low: Point, high: Point, mask: Vector) -> tuple[Any, Any]:
+def grown(box: tuple[Point, Point], low: Point, high: Point, mask: Vector) -> tuple[Point, Point]:
     """Each lane's box, widened to `low` and `high` where `mask` holds."""
     return (
         tuple(where(mask, minimum(a, b), b) for a, b in zip(low, box[0], strict=True)),
@@ -164,7 +167,7 @@ def grown(box: tuple[Point, Point], low: Point, high: Point, mask: Vector) -> tu
 
 
 @traced
-def enclosing(box: tuple[Point, Point]) -> tuple[Any, Any]:
+def enclosing(box: tuple[Point, Point]) -> tuple[Point, Point]:
     """One box around those of all lanes."""
     return tuple(map(smallest, box[0])), tuple(map(largest, box[1]))
 
@@ -265,6 +268,7 @@ def _fill_leaves(tree: Span, points: Span, keys: Span, first: int, end: int) -> 
     """The slots from `first` to `end` take their points, and the leaves that hold them get their boxes."""
     words, finite = as_floats(tree), tree[FINITE]
     for slot in range(first, end):
+        prefetch(points, 3 * (keys[minimum(slot + 48, end - 1)] & _INDEX_MASK))
         index, at = keys[slot] & _INDEX_MASK, leaf_start(slot >> 4) + (slot & 15)
         words[at], words[at + WIDTH], words[at + 2 * WIDTH] = point_at(points, index)
         tree[at + 3 * WIDTH] = index
@@ -345,12 +349,12 @@ def _build_step(step: int, tree: Span, points: Span, scratch: Span, chunk: int, 
             tree[FINITE], tree[FIRST_FINITE], tree[LEVELS] = finite, lowest if finite else 0, leaf_start(leaves)
     elif step < 2 + 2 * passes:
         _sort_step(step - 2, keys, spare, chunks, chunk, first, end)
-    elif step == 3 + 2 * passes:
+    elif step == 9:
         _fill_leaves(tree, points, keys, first, end)
-    elif step == 2 + 2 * passes and chunk == 0:
+    elif step == 8 and chunk == 0:
         ends = part(scratch, length(scratch) - _MOST_NESTED, _MOST_NESTED)
         _sort_crowded_cells(tree, points, keys, spare, row(chunks, 0, _CHUNK_WORDS), ends)
-    elif chunk == 0:
+    elif step == 10 and chunk == 0:
         level, children = 0, leaves
         while level < 2 or children > 1:
             nodes = children + 15 >> 4
@@ -364,38 +368,43 @@ def _build_step(step: int, tree: Span, points: Span, scratch: Span, chunk: int, 
 
 
 def _tree(frame: int, number: int, worker: int) -> int:
-    """A task is a small cloud, or one step of one chunk of a large one."""
-    batch, count, chunk_count = size(frame, 0, 0), size(frame, 0, 1), ints(frame, 1)[0]
-    step, cloud = number // (batch * chunk_count), number // chunk_count % batch
-    tree, points = row_of(frame, 2, cloud), row(floats(frame, 0), cloud, 3 * count)
-    scratch = row_of(frame, 3, cloud if chunk_count > 1 else worker)
-    for each in range(step, step + 1 if chunk_count > 1 else 5 + 2 * _radix(count)[0]):
+    """A task is a small tree, or one step of one chunk of a large one."""
+    trees, chunk_count, block_size = size(frame, 2, 0), ints(frame, 1)[0], ints(frame, 1)[1]
+    step, block, blocks = number // (trees * chunk_count), number // chunk_count % trees, trees // size(frame, 0, 0)
+    cloud, first = row(floats(frame, 0), block // blocks, 3 * size(frame, 0, 1)), block % blocks * block_size
+    points = part(cloud, 3 * first, 3 * minimum(block_size, size(frame, 0, 1) - first))
+    tree, scratch = row_of(frame, 2, block), row_of(frame, 3, block if chunk_count > 1 else worker)
+    for each in range(step, step + 1 if chunk_count > 1 else _STEPS):
         _build_step(each, tree, points, scratch, number % chunk_count, chunk_count)
     return 0
 
 
-TARGET = custom_call(_tree)
+TARGET = custom_call("tree", _tree)
 
 
 def leaf_count(count: int) -> int:
     return math.ceil(count / WIDTH)
 
 
-def build(points: Array) -> Array:
-    """(B, N, 3) -> (B, words) int32. The result does not depend on how the work is shared."""
-    batch, count, _ = points.shape
-    levels = [leaf_count(leaf_count(count))]
+def build(points: Array, block_size: int | None = None) -> Array:
+    """(B, N, 3) -> (B, words) int32, or with a `block_size` a tree for each run of so many rows of each cloud.
+
+    The result does not depend on how the work is shared.
+    """
+    count = block_size or points.shape[1]
+    trees, levels = len(points) * math.ceil(points.shape[1] / count), [leaf_count(leaf_count(count))]
     while len(levels) < 2 or levels[-1] > 1:
         levels.append(leaf_count(levels[-1]))
     words = _HEADER_WORDS + leaf_count(count) * _LEAF_WORDS + sum(levels) * _NODE_WORDS
     chunks = min(math.ceil(count / _POINTS_A_CHUNK), _MOST_CHUNKS)
-    workers = workers_for(batch * chunks, 30 * batch * count)
-    chunks = 1 if batch % workers == 0 else min(chunks, workers)
-    phases = [batch * chunks] * (11 if chunks > 1 else 1)  # A cloud with chunks has three passes.
-    scratch = (batch if chunks > 1 else workers, 4 * count + chunks * _CHUNK_WORDS + _MOST_NESTED)
-    return launch(
-        TARGET, phases, workers, [points, np.int32([chunks])], [((batch, words), np.int32), (scratch, np.int32)]
-    )[0]
+    workers = workers_for(trees * chunks, 30 * trees * count)
+    chunks = 1 if trees % workers == 0 or trees >= 4 * workers else min(chunks, workers)
+    scratch = (trees if chunks > 1 else workers, 4 * count + chunks * _CHUNK_WORDS + _MOST_NESTED)
+    phases, results = (
+        [trees * chunks] * (_STEPS if chunks > 1 else 1),
+        [((trees, words), np.int32), (scratch, np.int32)],
+    )
+    return launch(TARGET, phases, workers, [points, [chunks, count]], results)[0]
 
 
 def spatial_order(points: Array) -> Array:

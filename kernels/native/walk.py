@@ -5,20 +5,23 @@ than some query's bound, so duplicates cost nothing.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from mlpcm_jax.kernels.native.lanes import (
     INFINITY,
     WIDTH,
+    as_floats,
     bit_count,
     bits_of,
     joined,
     lane_numbers,
     lanes_of,
     largest,
+    load,
     lowest_bit,
     mask_of,
+    minimum,
     smallest,
     splat,
     where,
@@ -32,7 +35,7 @@ from mlpcm_jax.kernels.native.tree import (
     child_boxes,
     distance,
     leaf_point,
-    leaf_points,
+    leaf_start,
     node_start,
 )
 from mlpcm_jax.kernels.native.values import Span, Vector, compiled, traced
@@ -49,12 +52,20 @@ def parts_a_cloud(clouds: int, packets: int, workers: int) -> int:
     return min(math.ceil(_TASKS_A_WORKER * workers / clouds), packets) if workers > 1 else 1
 
 
-def packet(tree: Span, leaves: Sequence[Any]) -> Point:
-    """The points of leaves that follow each other, of which the first is finite. Empty lanes repeat it."""
-    axes = [joined(parts) for parts in zip(*(leaf_points(tree, leaf) for leaf in leaves), strict=True)]
-    finite = lane_numbers(len(leaves) * WIDTH) < tree[FINITE] - leaves[0] * WIDTH
-    x, y, z = (where(finite, axis, axis[0]) for axis in axes)
-    return x, y, z
+def packets_of(lanes: int) -> Callable[[Span, Any], Point]:
+    @traced
+    def packet(tree: Span, first: Any) -> Point:
+        """The points from the slot `first`, which is finite and a multiple of the lanes. Empty lanes repeat it."""
+        leaves = [minimum((first >> 4) + i, tree[FINITE] - 1 >> 4) for i in range(math.ceil(lanes / WIDTH))]
+        starts, finite = (
+            [leaf_start(leaf) + (first & 15) for leaf in leaves],
+            lane_numbers(lanes) < tree[FINITE] - first,
+        )
+        axes = (joined([load(as_floats(tree), at + i * WIDTH, min(lanes, WIDTH)) for at in starts]) for i in range(3))
+        x, y, z = (where(finite, axis, axis[0]) for axis in axes)
+        return x, y, z
+
+    return packet
 
 
 def leaf_distances(tree: Span, leaf: Any, query: Point, lanes: range = range(WIDTH)) -> list[Vector]:
@@ -75,7 +86,7 @@ def _order(boxes: tuple[Point, Point], query: Point) -> Vector:
     centres = [(low + high) * 0.5 for low, high in zip(*boxes, strict=True)]
     remoteness = (
         box_distance((early, early), boxes) + box_distance((late, late), boxes) + distance(middle, centres) * 0.05
-    )  # type: ignore[arg-type]
+    )
     return bits_of(remoteness) & 0x7FFFFFE0 | lane_numbers()
 
 

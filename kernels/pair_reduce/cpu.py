@@ -123,7 +123,7 @@ def _pair_sums(frame: int, number: int, worker: int) -> int:
     return 0
 
 
-TARGET = custom_call(_pair_sums)
+TARGET = custom_call("pair_sums", _pair_sums)
 
 
 def pair_sums(queries: Array, points: Array, terms: Callable[..., list[Any]]) -> list[Array]:
@@ -136,6 +136,6 @@ def pair_sums(queries: Array, points: Array, terms: Callable[..., list[Any]]) ->
     parts = parts_a_cloud(batch, trees.leaf_count(count), workers)
     leaves = [trees.leaf_count(each) for each in (count, size)]
     packed = [((batch, WIDTH + n * _LEAF_WORDS + trees.leaf_count(n) * 6 * WIDTH), np.int32) for n in leaves]
-    arguments = [queries, points, np.int32([parts, _TERMS.index(terms)])]
+    arguments = [queries, points, [parts, _TERMS.index(terms)]]
     sums = launch(TARGET, [batch, batch * parts], workers, arguments, [((batch, 3, count), np.float32), *packed])[0]
     return [sums[:, i] for i in range(1 if terms is all_terms.affinity else 3)]

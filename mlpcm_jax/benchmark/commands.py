@@ -17,7 +17,7 @@ _COMMANDS = (
 
 
 def command_rows() -> Iterator[Row]:
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_DIR")}
     with tempfile.TemporaryDirectory() as folder:
 
         def run(code: str, cache: str) -> None:

@@ -66,12 +66,12 @@ def _trees(k: int, *searches: tuple[Array, Array]) -> Calls:
 
 def farthest_point_sample(points: Array, count: int) -> Calls:
     """Buckets are fpsample's fastest exact method. Which depth is best depends on the cloud."""
-    fpsample, clouds = _on_cpu() and _module("fpsample"), np.array(points)
+    fpsample, clouds = _module("fpsample"), np.array(points)
 
     def run(depth: int) -> list[object]:
         return [fpsample.bucket_fps_kdline_sampling(cloud, count, depth) for cloud in clouds]
 
-    depths = [depth for depth in _BUCKET_DEPTHS if fpsample and 8 <= clouds.shape[1] >> depth <= 8192]
+    depths = [depth for depth in _BUCKET_DEPTHS if _on_cpu() and fpsample and 8 <= clouds.shape[1] >> depth <= 8192]
     return {f"fpsample, depth {depth}": functools.partial(run, depth) for depth in depths}
 
 

@@ -102,10 +102,14 @@ class Matrix:
 
     @functools.cached_property
     def _run(self) -> Callable[[np.ndarray], Array]:
-        sets, sizes = self._sets, None
+        (rows, columns), sizes = self._sets, None
         if self.distance == "cd" and cpu.runs("native.tree", "chamfer.cpu"):
-            sets, sizes = tuple(np.asarray(_trees(clouds)) for clouds in sets), tuple(x.shape[1] for x in sets)
-        rows, columns = devices.replicate(sets)
+            rows, columns, sizes = (
+                np.asarray(_trees(rows)),
+                np.asarray(_trees(columns)),
+                (rows.shape[1], columns.shape[1]),
+            )
+        rows, columns = devices.replicate((rows, columns))
 
         def run(pairs: np.ndarray) -> Array:
             return _tile(rows, columns, devices.split(np.resize(pairs, (self._tile_size, 2))), self.distance, sizes)

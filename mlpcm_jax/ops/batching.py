@@ -45,8 +45,8 @@ def _split_batch(mesh: AbstractMesh, batch: tuple[int, ...], batched: list[tuple
 def over_batch(function: Callable[..., Any], **given: tuple[Array | None, int]) -> Any:
     """Calls `function` on each (array, number of its own axes), with the batch axes broadcast and merged into one.
 
-    An array that is None stays None. On a mesh, each device calls it on its own clouds. The partitioner cannot see into a kernel or a selection,
-    and would otherwise gather the whole batch on every device.
+    An array that is None stays None. On a mesh, each device calls it on its own clouds. The partitioner cannot see
+    into a kernel or a selection, and would otherwise gather the whole batch on every device.
     """
     named = {name: (jnp.asarray(array), rank) for name, (array, rank) in given.items() if array is not None}
     arrays, ranks = zip(*named.values(), strict=True)

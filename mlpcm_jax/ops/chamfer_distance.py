@@ -39,8 +39,8 @@ def chamfer(
     With `squared=False` the distances are plain. `lengths` is a pair, with how many rows (...,) of each cloud count.
     An empty cloud gives NaN, and so does a counted point that is not finite, so that a diverged network shows.
     """
-    own, other = shapes.clouds(a=a, b=b)
-    return _chamfer(own, other, *shapes.pair_of_lengths(lengths, own, other), squared, implementation)
+    clouds, counts = shapes.padded_clouds({"a": a, "b": b}, shapes.pair(lengths))
+    return _chamfer(*clouds, *counts, squared, implementation)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -90,9 +90,11 @@ def _of_batch(
 def _of_batch_jvp(
     squared: bool, implementation: Implementation, primals: tuple, tangents: tuple
 ) -> tuple[Array, Array]:
-    return jax.jvp(
-        lambda a, b: _through_indices(implementation, a, b, *primals[2:], squared), primals[:2], tangents[:2]
-    )  # type: ignore[call-arg]
+    a, b, a_lengths, b_lengths = primals
+    distance = functools.partial(
+        _through_indices, implementation, a_lengths=a_lengths, b_lengths=b_lengths, squared=squared
+    )
+    return jax.jvp(distance, (a, b), tangents[:2])
 
 
 @functools.partial(jax.jit, static_argnames="implementation")

@@ -23,7 +23,12 @@ from mlpcm_jax.ops.dispatch import Implementation
 _choice = core.Primitive("cpu_kernel")
 _choice.multiple_results = True
 _choice.def_abstract_eval(lambda *_, kernel, otherwise: kernel.out_avals)
-_choice.def_impl(lambda *arrays, **options: jax.jit(functools.partial(_choice.bind, **options))(*arrays))
+
+
+@_choice.def_impl
+def _outside_jit(*arrays: Array, **options: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_choice.bind, **options))(*arrays)
 
 
 def module(name: str) -> Any:

@@ -53,9 +53,9 @@ def farthest_point_sample(
     No row repeats, except in a cloud whose length (...,) is under `count`: its picks then begin again. Points that
     are not finite come last, and a `start` at one gives way to the first finite point.
     """
-    (cloud,) = shapes.clouds(points=points)
+    (cloud,), (lengths,) = shapes.padded_clouds({"points": points}, [lengths])
     size = cloud.shape[-2]
-    count, lengths = shapes.whole_number("count", count, size), shapes.lengths("lengths", lengths, cloud)
+    count = shapes.whole_number("count", count, size)
     return _farthest_point_sample(cloud, lengths, shapes.integers("start", start, size - 1), count, implementation)
 
 
@@ -122,9 +122,9 @@ def knn(
     Only the finite points among the first `lengths` (...,) rows are found. If they are fewer than k, the other slots
     have distance inf and repeat the nearest index. A query that is not finite has distance NaN.
     """
-    own, other = shapes.clouds(queries=queries, points=points)
+    (own, other), (_, lengths) = shapes.padded_clouds({"queries": queries, "points": points}, [None, lengths])
     k = shapes.whole_number("k", k, other.shape[-2])
-    return search(own, other, shapes.lengths("lengths", lengths, other), None, k, implementation)
+    return search(own, other, lengths, None, k, implementation)
 
 
 def ball_query(
@@ -137,9 +137,9 @@ def ball_query(
     implementation: Implementation = "auto",
 ) -> tuple[Array, Array]:
     """As `knn`, but a slot beyond `radius` (...,) has distance inf and repeats the nearest index."""
-    own, other = shapes.clouds(queries=queries, points=points)
+    (own, other), (_, lengths) = shapes.padded_clouds({"queries": queries, "points": points}, [None, lengths])
     k, radius = shapes.whole_number("k", k, other.shape[-2]), shapes.radius(radius)
-    return search(own, other, shapes.lengths("lengths", lengths, other), radius, k, implementation)
+    return search(own, other, lengths, radius, k, implementation)
 
 
 def interpolate(
@@ -155,9 +155,8 @@ def interpolate(
     `lengths` (...,) counts the rows of `points`. A query that is not finite, or has no point to draw on, gets 0. As
     in PVCNN, gradients reach the features only.
     """
-    own, other = shapes.clouds(queries=queries, points=points)
-    features, lengths = shapes.point_features(features, other), shapes.lengths("lengths", lengths, other)
-    return _interpolate(own, other, features, lengths, implementation)
+    (own, other), (_, lengths) = shapes.padded_clouds({"queries": queries, "points": points}, [None, lengths])
+    return _interpolate(own, other, shapes.point_features(features, other), lengths, implementation)
 
 
 @functools.partial(jax.jit, static_argnums=4)

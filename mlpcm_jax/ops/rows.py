@@ -18,11 +18,15 @@ def gather(rows: ArrayLike, index: ArrayLike) -> Array:
     table, where = jnp.asarray(rows), jnp.asarray(index)
     axes = table.ndim - 2
     if axes < 0 or where.ndim < axes:
-        raise ValueError(
-            f"rows must be (..., N, C), and index must start with its batch axes: {table.shape}, {where.shape}"
-        )
+        raise ValueError(f"rows {table.shape} must be (..., N, C), and index {where.shape} must start with its batch")
     if not jnp.issubdtype(where.dtype, jnp.integer):
         raise ValueError(f"index must hold integers, not {where.dtype}")
+    return _gather(table, where)
+
+
+@jax.jit
+def _gather(table: Array, where: Array) -> Array:
+    axes = table.ndim - 2
     batch = batch_shape({"rows": table.shape[:axes], "index": where.shape[:axes]})
     mesh = jax.typeof(where).sharding.mesh
     whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None  # No cloud is split over devices.

@@ -10,27 +10,29 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-_ROWS_FOR_ORIGIN = 5
+_ROWS_FOR_ORIGIN = 64
 
 
-def _origin(clouds: np.ndarray) -> np.ndarray:
-    """(..., N, 3) -> (..., 1, 3): a point of each cloud that lies far out for its size, and 0 for others.
-
-    Medians of the first finite rows decide, so that missing points, outliers and later padding have no say.
-    """
-    finite = np.isfinite(clouds).all(-1)
-    rows = np.argsort(~finite, kind="stable")[..., :_ROWS_FOR_ORIGIN, None]
-    sample = np.take_along_axis(clouds, rows, -2).astype(np.float64)
-    sample = np.where(
-        np.isfinite(sample).all(-1, keepdims=True), sample, np.nan_to_num(sample[..., :1, :], False, 0, 0, 0)
+def _origin(clouds: np.ndarray, lengths: Any) -> np.ndarray:
+    """(..., N, 3) -> (..., 1, 3): the first finite point of each cloud that lies far out for its size, else 0."""
+    counts = np.asarray(clouds.shape[-2] if lengths is None or isinstance(lengths, jax.Array) else lengths)
+    batch = batch_shape({"points": clouds.shape[:-2], "lengths": counts.shape})
+    rows = np.broadcast_to(
+        np.arange(_ROWS_FOR_ORIGIN) * counts[..., None] // _ROWS_FOR_ORIGIN, (*batch, _ROWS_FOR_ORIGIN)
     )
-    middle = np.quantile(sample, 0.5, -2, keepdims=True, method="lower")
-    size = np.median(np.abs(sample - middle).max(-1, keepdims=True), -2, keepdims=True)
-    return np.where(np.abs(middle).max(-1, keepdims=True) > 64 * size, middle, 0)
+    sample = np.take_along_axis(np.broadcast_to(clouds, batch + clouds.shape[-2:]), rows[..., None], -2).astype(float)
+    finite = np.isfinite(sample).all(-1, keepdims=True)
+    first = np.take_along_axis(np.where(finite, sample, 0), finite.argmax(-2, keepdims=True), -2)
+    size = np.ptp(np.where(finite, sample, first), -2, keepdims=True).max(-1, keepdims=True)
+    return np.where(np.abs(first).max(-1, keepdims=True) > 16 * size, first, 0)
 
 
 def clouds(**named: ArrayLike) -> list[Array]:
-    """Checks (..., N, 3) arrays and returns them as float32.
+    return padded_clouds(named, [None] * len(named))[0]
+
+
+def padded_clouds(named: dict[str, ArrayLike], lengths: Sequence[ArrayLike | None]) -> tuple[list[Array], list[Any]]:
+    """Checks (..., N, 3) arrays and how many rows (...,) of each are not padding. The arrays become float32.
 
     Host doubles are first moved to a shared origin, which no operation depends on: float32 would round map
     coordinates to half a metre.
@@ -43,12 +45,16 @@ def clouds(**named: ArrayLike) -> list[Array]:
             raise ValueError(f"{name} has no points: its shape is {array.shape}")
     if len({array.shape[:-2] for array in arrays}) > 1:
         batch_shape({name: array.shape[:-2] for name, array in zip(named, arrays, strict=True)})
+    counts = [None if n is None else integers("lengths", n, a.shape[-2]) for a, n in zip(arrays, lengths, strict=True)]
     on_host = [array for array in arrays if isinstance(array, np.ndarray)]
     if len(on_host) == len(arrays) and any(array.dtype == np.float64 for array in on_host):
-        origin = _origin(min(on_host, key=lambda array: array[..., 0, 0].size))  # One serves a broadcast cloud.
+        # One origin serves a broadcast cloud. Otherwise it is taken from a cloud whose padding is known.
+        origin = _origin(
+            *min(zip(on_host, counts, strict=True), key=lambda pair: (pair[0][..., 0, 0].size, pair[1] is None))
+        )
         arrays = [array - origin for array in on_host] if origin.any() else arrays
     with np.errstate(over="ignore"):  # NumPy arrays stay on the host, as `jit` moves them far sooner than `asarray`.
-        return [array if array.dtype == np.float32 else array.astype(np.float32) for array in arrays]  # type: ignore[misc]
+        return [array if array.dtype == np.float32 else array.astype(np.float32) for array in arrays], counts  # type: ignore[misc]
 
 
 def batch_shape(leading: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
@@ -95,17 +101,10 @@ def integers(name: str, values: ArrayLike, most: int) -> Any:
     return array.astype(np.int32)
 
 
-def lengths(name: str, values: ArrayLike | None, points: Array) -> Any:
-    """Checks how many rows (...,) of each of the clouds (..., N, 3) are not padding."""
-    return None if values is None else integers(name, values, points.shape[-2])
-
-
-def pair_of_lengths(values: Sequence[ArrayLike | None] | None, a: Array, b: Array) -> tuple[Any, Any]:
-    if values is None:
-        return None, None
-    if not isinstance(values, tuple | list) or len(values) != 2:
+def pair(lengths: Sequence[ArrayLike | None] | None) -> Sequence[ArrayLike | None]:
+    if lengths is not None and (not isinstance(lengths, tuple | list) or len(lengths) != 2):
         raise ValueError("lengths must be a pair: the lengths of a, and those of b")
-    return lengths("the lengths of a", values[0], a), lengths("the lengths of b", values[1], b)
+    return lengths or (None, None)
 
 
 def radius(values: ArrayLike) -> Any:

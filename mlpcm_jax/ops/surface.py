@@ -62,10 +62,10 @@ def normals(
     Its sign is arbitrary, and it has no gradient. A row beyond `lengths` (...,) gets 0, and a point that is not
     finite gets NaN.
     """
-    (cloud,) = shapes.clouds(points=points)
+    (cloud,), (lengths,) = shapes.padded_clouds({"points": points}, [lengths])
     if shapes.whole_number("k", k, cloud.shape[-2]) < 3:
         raise ValueError(f"k must be at least 3, the points that span a plane, not {k}")
-    return _normals(cloud, shapes.lengths("lengths", lengths, cloud), int(k), implementation)
+    return _normals(cloud, lengths, int(k), implementation)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

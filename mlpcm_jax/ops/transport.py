@@ -67,7 +67,7 @@ def _auction_forward(
     """The "approxmatch" of Fan et al. A round's plan is u_i K_ij v_j, of which only u and v are ever held."""
     sums = functools.partial(_sums, implementation)
 
-    def one_round(state: tuple[Array, ...], scale: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    def one_round(state: tuple, scale: Array) -> tuple[tuple, tuple]:
         supply, capacity, reach = state
         u = supply / (reach + _DELTA)
         offered = capacity * sums(affinity, b * scale, capacity, _with(a * scale, u))[0]
@@ -78,8 +78,7 @@ def _auction_forward(
         return (jnp.maximum(0, supply - u * moved), capacity, reach), (cost, u, v)
 
     (reach,) = sums(affinity, a * _SCALES[0], supply, _with(b * _SCALES[0], capacity))
-    start: tuple[Array, ...] = (supply, capacity, reach)
-    (supply, capacity, _), (costs, u, v) = lax.scan(one_round, start, jnp.asarray(_SCALES))
+    (supply, capacity, _), (costs, u, v) = lax.scan(one_round, (supply, capacity, reach), jnp.asarray(_SCALES))
     return (costs.sum(0), supply, capacity), (a, b, u, v)
 
 
@@ -143,10 +142,10 @@ def emd(
         raise ValueError(f"kind must be one of {get_args(EMDKind)}, not {kind!r}")
     if kind == "exact" and implementation not in ("auto", "xla"):
         raise ValueError(f"the exact EMD has no kernel, so it cannot run as {implementation!r}")
-    own, other = shapes.clouds(a=a, b=b)
+    both = shapes.pair(lengths if isinstance(lengths, tuple) else (lengths, lengths))
+    (own, other), counts = shapes.padded_clouds({"a": a, "b": b}, both)
     if own.shape[-2] != other.shape[-2]:
         raise ValueError(f"EMD needs equal point counts, but a has {own.shape[-2]} and b has {other.shape[-2]}")
-    counts = shapes.pair_of_lengths(lengths if isinstance(lengths, tuple) else (lengths, lengths), own, other)
     first, second = (own.shape[-2] if count is None else count for count in counts)
     if not any(isinstance(count, jax.Array) for count in counts) and np.any(first != second):
         raise ValueError(f"EMD needs equal point counts, but the lengths are {first} and {second}")

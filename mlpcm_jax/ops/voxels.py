@@ -60,11 +60,10 @@ def voxelize(
 
     Only the finite points among the first `lengths` (...,) rows count. Gradients reach the features only.
     """
-    (cloud,) = shapes.clouds(points=points)
+    (cloud,), (lengths,) = shapes.padded_clouds({"points": points}, [lengths])
     if shapes.whole_number("resolution", resolution) > _MAX_RESOLUTION:
         raise ValueError(f"resolution must be at most {_MAX_RESOLUTION}, not {resolution}")
-    features, lengths = shapes.point_features(features, cloud), shapes.lengths("lengths", lengths, cloud)
-    return _voxelize(cloud, features, lengths, int(resolution), implementation)
+    return _voxelize(cloud, shapes.point_features(features, cloud), lengths, int(resolution), implementation)
 
 
 def _shares(points: Array, features: Array, resolution: int) -> tuple[Array, Array]:
@@ -143,8 +142,8 @@ def devoxelize(
     cube = shapes.floating(jnp.asarray(grid))
     if cube.ndim < 4 or len(set(cube.shape[-4:-1])) > 1 or cube.shape[-2] == 0:
         raise ValueError(f"grid must have shape (..., r, r, r, C), not {cube.shape}")
-    (cloud,) = shapes.clouds(points=points)
-    return _devoxelize(cloud, cube, shapes.lengths("lengths", lengths, cloud))
+    (cloud,), (lengths,) = shapes.padded_clouds({"points": points}, [lengths])
+    return _devoxelize(cloud, cube, lengths)
 
 
 @jax.jit

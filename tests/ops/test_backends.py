@@ -22,8 +22,8 @@ def lattice(random, *shape, spread=512):
     return random.integers(-spread, spread + 1, (*shape, 3)).astype(np.float32) / 64
 
 
-def slow_fps(cloud, count):
-    chosen, gap = [0], np.full(len(cloud), np.inf)
+def slow_fps(cloud, count, start=0):
+    chosen, gap = [start], np.full(len(cloud), np.inf)
     while len(chosen) < count:
         gap = np.minimum(gap, cdist(cloud, cloud[chosen[-1:]], "sqeuclidean")[:, 0])
         gap[chosen] = -1

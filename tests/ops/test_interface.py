@@ -37,6 +37,15 @@ def test_batch_axes_broadcast_like_vmap(backend, random):
         np.testing.assert_allclose(whole[1, 2], one, atol=1e-5)
 
 
+@pytest.mark.parametrize(("batch", "picks"), [((), ()), ((), (4, 2)), ((2,), (4,)), ((2, 3), ()), ((2, 3), (4, 2))])
+def test_gather_takes_any_leading_axes(batch, picks, random):
+    rows, index = random.normal(size=(5, *batch, 7, 2)).astype("f4"), random.integers(7, size=(5, *batch, *picks))
+    wanted = np.array([rows[i][index[i]] for i in np.ndindex(5, *batch)]).reshape(*index.shape, 2)
+    np.testing.assert_array_equal(ops.gather(rows[0], index[0]), wanted[0])
+    np.testing.assert_array_equal(jax.vmap(ops.gather)(rows, index), wanted)
+    np.testing.assert_array_equal(ops.gather(rows[:1], index)[0], wanted[0])
+
+
 def test_an_empty_batch_gives_empty_results():
     clouds = np.zeros((0, 10, 3), np.float32)
     assert [len(result) for result in every_operation(clouds, clouds, "pallas")] == [0] * 7
@@ -61,6 +70,15 @@ def test_half_precision_features_keep_their_type():
         (lambda: ops.chamfer(CLOUD, CLOUD[:0]), "b has no points"),
         (lambda: ops.chamfer(np.zeros((2, 5, 3)), np.zeros((3, 5, 3))), "do not broadcast"),
         (lambda: ops.chamfer(CLOUD, CLOUD, implementation="triton"), "implementation must be one of"),
+        (lambda: ops.knn(CLOUD, CLOUD, 2, 11), "lengths must be from 0 to 10, not 11"),
+        (lambda: ops.knn(CLOUD, CLOUD, 2, [2.5]), "lengths must hold integers"),
+        (lambda: ops.knn(np.zeros((2, 5, 3), "f4"), CLOUD, 2, [1, 2, 3]), "do not broadcast"),
+        (lambda: ops.farthest_point_sample(CLOUD, 2, start=-1), "start must be from 0 to 9"),
+        (lambda: ops.ball_query(CLOUD, CLOUD, -1, 2), "radius must be at least 0"),
+        (lambda: ops.chamfer(CLOUD, CLOUD, np.array([3, 4])), "lengths must be a pair"),
+        (lambda: ops.normals(CLOUD, 2), "k must be at least 3"),
+        (lambda: ops.gather(CLOUD, CLOUD), "index must hold integers"),
+        (lambda: ops.gather(np.zeros((2, 5, 3)), np.zeros((3, 4), int)), "do not broadcast"),
         (lambda: ops.voxelize(CLOUD, CLOUD[:9], 4), "a row a point"),
         (lambda: ops.voxelize(CLOUD, CLOUD, 2000), "resolution must be at most"),
         (lambda: ops.devoxelize(CLOUD, np.zeros((2, 3, 3, 1))), "grid must have shape"),
