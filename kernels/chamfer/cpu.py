@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from mlpcm_jax.kernels.knn.cpu import knn
-from mlpcm_jax.kernels.native import tree as trees
+from mlpcm_jax.kernels.native.building import build
 from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
 from mlpcm_jax.kernels.native.lanes import (
     bits_of,
@@ -89,6 +89,6 @@ def between_trees(a: Array, b: Array, pairs: Array, sizes: tuple[int, int], squa
 
 def chamfer(a: Array, b: Array, a_lengths: Array, b_lengths: Array, squared: bool) -> Array:
     """(B, N, 3), (B, M, 3) -> (B,), or NaN where a cloud does not have as many finite points as its length (B,)."""
-    own, other, pairs = trees.build(a), trees.build(b), jnp.arange(2 * len(a), dtype=np.int32).reshape(-1, 2) // 2
+    own, other, pairs = build(a), build(b), jnp.arange(2 * len(a), dtype=np.int32).reshape(-1, 2) // 2
     whole = (own[:, FINITE] == a_lengths) & (other[:, FINITE] == b_lengths)
     return jnp.where(whole, between_trees(own, other, pairs, (a.shape[1], b.shape[1]), squared), np.nan)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.native import tree as trees
+from mlpcm_jax.kernels.native.building import build
 from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
 from mlpcm_jax.kernels.native.lanes import (
     WIDTH,
@@ -39,6 +39,7 @@ from mlpcm_jax.kernels.native.tree import (
     box_distance,
     child_boxes,
     distance,
+    leaf_count,
     leaf_index,
     leaf_indices,
     leaf_points,
@@ -125,9 +126,9 @@ TARGET = custom_call("fps", _fps)
 def farthest_point_sample(points: Array, start: Array, count: int) -> Array:
     """(B, N, 3), (B,) int32 -> (B, count) int32, as `ops.farthest_point_sample` defines them."""
     batch, size, _ = points.shape
-    leaves = trees.leaf_count(size)
-    groups = trees.leaf_count(leaves)
+    leaves = leaf_count(size)
+    groups = leaf_count(leaves)
     workers = workers_for(batch, batch * (300 * count + 5 * size))
-    scratch = (workers, (leaves + 2 * groups + 2 * trees.leaf_count(groups)) * WIDTH)
+    scratch = (workers, (leaves + 2 * groups + 2 * leaf_count(groups)) * WIDTH)
     results = [((batch, count), np.int32), (scratch, np.int32)]
-    return launch(TARGET, [batch], workers, [points, trees.build(points), start], results)[0]
+    return launch(TARGET, [batch], workers, [points, build(points), start], results)[0]

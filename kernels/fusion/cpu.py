@@ -44,7 +44,7 @@ from mlpcm_jax.kernels.native.values import Span, Value, Vector, compiled, emitt
 TILE = 2 * WIDTH
 HEADER = 8
 RESERVED = TILE * (TILE + 2)
-"""Scratch that holds no cells: a transposed block of them, where each point's row starts, and how far prefetching is."""
+"""Scratch that holds no cells: a transposed block of them, where each point's row starts, and a prefetching cursor."""
 _ROW_STARTS = TILE * TILE
 
 # Operations. The elementwise ones follow, in the order of `ELEMENTWISE`.

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from mlpcm_jax.kernels.knn.ranking import NO_CANDIDATE, nearest_in_leaf, rank_few, rank_many, rank_nearest, ranks_for
-from mlpcm_jax.kernels.native import tree as trees
+from mlpcm_jax.kernels.native.building import build
 from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
 from mlpcm_jax.kernels.native.lanes import (
     INFINITY,
@@ -98,11 +98,11 @@ def knn(queries: Array, points: Array, limit: Array | None = None, *, k: int) ->
     target, lanes = _NEAREST if k == 1 else _FEW if k <= 4 or (k <= WIDTH and size < 8 * count) else _MANY
     # Many queries of a small cloud are sorted in blocks, whose trees and results stay in the cache.
     block_size = math.ceil(count / max(1, count // max(_FEWEST_IN_BLOCK, _QUERIES_A_POINT * size)))
-    own, packets = trees.build(queries, block_size), math.ceil(block_size / lanes)
+    own, packets = build(queries, block_size), math.ceil(block_size / lanes)
     workers = workers_for(len(own) * packets, batch * (count * (150 + 15 * k) + size))
     parts, shape = parts_a_cloud(len(own), packets, workers), (batch, count, k)
     limit = jnp.full(batch, np.inf, np.float32) if limit is None else limit
-    arguments: list[Any] = [own, trees.build(points), limit, [parts, block_size]]
+    arguments: list[Any] = [own, build(points), limit, [parts, block_size]]
     results = [
         (shape, np.float32),
         (shape, np.int32),

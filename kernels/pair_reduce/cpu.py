@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.native import tree as trees
 from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
 from mlpcm_jax.kernels.native.lanes import (
     WIDTH,
@@ -35,6 +34,7 @@ from mlpcm_jax.kernels.native.tree import (
     empty_box,
     enclosing,
     grown,
+    leaf_count,
     write_box,
 )
 from mlpcm_jax.kernels.native.values import Span, Vector, compiled, loop, switch, traced
@@ -132,10 +132,10 @@ def pair_sums(queries: Array, points: Array, terms: Callable[..., list[Any]]) ->
     A query whose fourth channel is 0 is not wanted, and gets 0.
     """
     (batch, count, _), size = queries.shape, points.shape[1]
-    workers = workers_for(batch * trees.leaf_count(count), batch * count * size / 16)
-    parts = parts_a_cloud(batch, trees.leaf_count(count), workers)
-    leaves = [trees.leaf_count(each) for each in (count, size)]
-    packed = [((batch, WIDTH + n * _LEAF_WORDS + trees.leaf_count(n) * 6 * WIDTH), np.int32) for n in leaves]
+    workers = workers_for(batch * leaf_count(count), batch * count * size / 16)
+    parts = parts_a_cloud(batch, leaf_count(count), workers)
+    leaves = [leaf_count(each) for each in (count, size)]
+    packed = [((batch, WIDTH + n * _LEAF_WORDS + leaf_count(n) * 6 * WIDTH), np.int32) for n in leaves]
     arguments = [queries, points, [parts, _TERMS.index(terms)]]
     sums = launch(TARGET, [batch, batch * parts], workers, arguments, [((batch, 3, count), np.float32), *packed])[0]
     return [sums[:, i] for i in range(1 if terms is all_terms.affinity else 3)]

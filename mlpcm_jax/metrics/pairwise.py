@@ -50,7 +50,7 @@ def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance, tree_si
 @jax.jit
 def _trees(clouds: Array) -> Array:
     """A CPU builds each cloud's tree once, for all its pairs."""
-    return cpu.module("native.tree").build(clouds)
+    return cpu.module("native.building").build(clouds)
 
 
 class Matrix:
@@ -103,7 +103,7 @@ class Matrix:
     @functools.cached_property
     def _run(self) -> Callable[[np.ndarray], Array]:
         (rows, columns), sizes = self._sets, None
-        if self.distance == "cd" and cpu.runs("native.tree", "chamfer.cpu"):
+        if self.distance == "cd" and cpu.runs("native.building", "chamfer.cpu"):
             rows, columns, sizes = (
                 np.asarray(_trees(rows)),
                 np.asarray(_trees(columns)),

@@ -158,7 +158,7 @@ def _in_spatial_order(points: Array, mass: Array, implementation: Implementation
     def as_given(points: Array) -> Array:
         return jnp.zeros_like(points[..., 0], jnp.int32) + jnp.arange(points.shape[1], dtype=jnp.int32)
 
-    order = cpu.kernel_or(implementation, "native.tree.spatial_order", as_given, lax.stop_gradient(points))
+    order = cpu.kernel_or(implementation, "native.building.spatial_order", as_given, lax.stop_gradient(points))
     return gather(points, order), gather(mass[..., None], order)[..., 0]
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial import KDTree
 
 from mlpcm_jax import ops
-from mlpcm_jax.kernels.native import tree
+from mlpcm_jax.kernels.native import building
 from mlpcm_jax.metrics import emd, pairwise
 from mlpcm_jax.ops import cpu
 
@@ -132,7 +132,7 @@ def test_one_large_cloud_is_shared_between_threads(random):
 def test_far_outliers_leave_the_tree_as_tight_as_it_was(outliers, random):
     """In index order, neighbours in the tree would lie 0.66 apart, and a search would visit every leaf."""
     cloud = np.concatenate([random.random((20_000, 3)), np.tile(outliers, (3, 1)).T]).astype(np.float32)
-    assert cpu.runs("native.tree")
-    order = np.asarray(jax.jit(tree.spatial_order)(cloud[None]))[0]
+    assert cpu.runs("native.building")
+    order = np.asarray(jax.jit(building.spatial_order)(cloud[None]))[0]
     assert sorted(order) == list(range(len(cloud)))
     assert np.linalg.norm(np.diff(cloud[order[order < 20_000]], axis=0), axis=1).mean() < 0.045

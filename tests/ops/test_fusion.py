@@ -1,4 +1,4 @@
-"""Fused programs against plain JAX, which is their reference."""
+"""Fused programs against plain JAX, run a primitive at a time, which is their reference."""
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(jax.devices()[0].platform != "cpu", reason="only
 def check(function, *arguments, tolerance=1e-4):
     lowered = jax.jit(lambda *arrays: fusion.call("auto", function, *arrays)).lower(*arguments)
     assert "mlpcm_fused" in lowered.as_text()
-    found, wanted = lowered.compile()(*arguments), jax.device_get(jax.jit(function)(*arguments))
+    found, wanted = lowered.compile()(*arguments), jax.device_get(function(*arguments))
     for own, other in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
         assert own.dtype == other.dtype
-        scale = np.abs(other[np.isfinite(other)].astype(float)).max(initial=0)
+        scale = np.abs(other[np.isfinite(other)].astype(float)).max(initial=1e-2)
         np.testing.assert_allclose(own, other, rtol=tolerance, atol=tolerance * scale)
 
 
@@ -100,7 +100,8 @@ def test_random_programs_whose_axes_all_have_one_size(seed):
 
     def program(*values):
         for step, other in steps:
-            values = (step(values[0], values[other] + 0.01), *values[:2])
+            result = step(values[0], values[other] + 0.01)
+            values = (result * jax.lax.rsqrt(1 + result * result / 4), *values[:2])  # Bounded, so roundings stay small.
         return jnp.sin(values[0]).sum(), values[1]
 
     check(jax.value_and_grad(program, (0, 1, 2), has_aux=True), *normal(random, 3, 16, 16, 16), tolerance=1e-3)

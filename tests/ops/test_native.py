@@ -15,7 +15,7 @@ from mlpcm_jax.kernels.native import frame, loader
 from mlpcm_jax.metrics import emd
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
-MODULES = ("native.tree", "fps.cpu", "knn.cpu", "chamfer.cpu", "pair_reduce.cpu", "fusion.cpu")
+MODULES = ("native.building", "fps.cpu", "knn.cpu", "chamfer.cpu", "pair_reduce.cpu", "fusion.cpu")
 PICK = """
 import jax, numpy as np
 from mlpcm_jax import ops
