@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import tempfile
@@ -5,6 +6,7 @@ from pathlib import Path
 
 # Set before JAX starts. Tests that train compile the same few programs again and again, also in subprocesses.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "mlpcm-jax-test-cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(tempfile.gettempdir()) / "mlpcm-jax-test-kernels"))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -16,6 +18,12 @@ from PIL import Image
 from mlpcm_jax import presets
 
 ROOT = Path(__file__).parent.parent
+gc.set_threshold(200_000)  # As the commands do, since most of a test is tracing.
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, so that no worker is left with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_resilience.py")
 
 
 def shared(name):

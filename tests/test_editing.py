@@ -25,7 +25,7 @@ def test_variations_move_away_as_the_strength_grows(chair, shapes):
     np.testing.assert_allclose(made[0][3], shapes[0], atol=0.01)
     assert (np.diff([chamfer(batch, shapes[0]).mean() for batch in made]) > 0).all()
     assert chamfer(made[2][0], made[2][1:]).min() > 2e-4
-    np.testing.assert_array_equal(chair.vary(shapes[0], 0.5, count=2), made[2][:2])
+    np.testing.assert_array_equal(chair.vary(shapes[0], 0.5, count=5), made[2][:5])
 
 
 def test_a_shape_in_other_units_and_order_is_edited_in_them(chair, shapes):
@@ -45,12 +45,12 @@ def test_interpolation_ends_at_its_shapes_and_makes_no_jump(chair, shapes):
 
 
 def test_more_points_lie_on_the_same_shape(chair, shapes):
-    dense = chair.sample(2, seed=11, points=10_000)
+    dense, usual = chair.sample(2, seed=11, points=10_000), chair.sample(2, seed=11)
     assert dense.shape == (2, 10_000, 3)
-    np.testing.assert_array_equal(dense[:, :2048], shapes[:2])
+    np.testing.assert_array_equal(dense[:, :2048], usual)
     assert len(np.unique(dense[1], axis=0)) == 10_000
     assert chamfer(dense[1, -2048:], shapes[1]) < 0.25 * chamfer(shapes[0], shapes[1])
-    np.testing.assert_array_equal(chair.sample(2, seed=11, points=100), shapes[:2, :100])
+    np.testing.assert_array_equal(chair.sample(2, seed=11, points=100), usual[:, :100])
 
 
 def completion_errors(chair, wholes):

@@ -65,7 +65,8 @@ def test_two_hosts_survive_a_signal_and_a_kill_and_agree_with_one(start, tmp_pat
     main, other = finish(start([*command, "--config.report.pictures=1"], 2))
     assert "prior: resuming" in main
     assert "prior:" not in other
-    finish(start(soak.command(tmp_path / "one", STEPS)))
+    # One CPU device would fuse its layers. That rounds differently, and training amplifies a rounding.
+    finish(start([*soak.command(tmp_path / "one", STEPS), "--config.model.implementation=xla"]))
     for stage in soak.STAGES:
         assert logged(workdir, stage, "loss")[-1] == pytest.approx(
             logged(tmp_path / "one", stage, "loss")[-1], rel=1e-2

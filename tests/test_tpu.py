@@ -10,7 +10,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_me
 
 from mlpcm_jax import ops, presets
 from mlpcm_jax.inference import generation
-from mlpcm_jax.ops.transport import emd, scoring_chamfer
+from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
+from mlpcm_jax.ops.transport import emd
 from mlpcm_jax.training.config import check
 from mlpcm_jax.training.estimate import step_arguments
 from mlpcm_jax.training.stages import stages

@@ -21,6 +21,7 @@ from mlpcm_jax.inference.model_file import Weights
 from mlpcm_jax.models.config import ModelConfig
 from mlpcm_jax.models.hierarchy import Upper
 from mlpcm_jax.models.layers import compute_type
+from mlpcm_jax.ops import fusion
 from mlpcm_jax.training import estimate
 from mlpcm_jax.training.config import AnyConfig, check
 from mlpcm_jax.training.stages import stages
@@ -45,18 +46,19 @@ def untrained(preset: str) -> Model:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _denoise(config: ModelConfig, weights: Weights, noisy: Array, upper: Upper) -> Array:
-    return generation.point_denoiser(config, weights["teacher"], upper)(noisy, jnp.full(len(noisy), 500.0))
+    teacher = generation.point_denoiser(config, weights["teacher"], upper)
+    return fusion.call(config.implementation, teacher, noisy, jnp.full(len(noisy), 500.0))
 
 
 def _network_row(name: str, graph: Any, config: Any, *arguments: Any) -> Row:
-    """`graph(config, *arguments)` against plain XLA in float32, where that is not what it runs already."""
-    compiled, others = graph.lower(config, *arguments).compile(), {}
-    if jax.default_backend() != "cpu":
-        plain = dataclasses.replace(config, implementation="xla", precision="float32")
-        require_close(name, compiled(*arguments), graph(plain, *arguments), _BFLOAT16_ERROR)
-        others["float32 XLA"] = milliseconds(graph, plain, *arguments)
-    least = least_milliseconds(estimate.flops(compiled), compute_type(config.precision))
-    return Row(name, milliseconds(compiled, *arguments), others, least)
+    """`graph(config, *arguments)` against plain XLA in float32."""
+    compiled = graph.lower(config, *arguments).compile()
+    plain = graph.lower(dataclasses.replace(config, implementation="xla", precision="float32"), *arguments).compile()
+    require_close(name, compiled(*arguments), plain(*arguments), _BFLOAT16_ERROR)
+    # XLA cannot count what a fused kernel does.
+    flops = estimate.flops(plain if fusion.applies(config.implementation) else compiled)
+    least = least_milliseconds(flops, compute_type(config.precision))
+    return Row(name, milliseconds(compiled, *arguments), {"float32 XLA": milliseconds(plain, *arguments)}, least)
 
 
 def model_rows(name: str, model: Model, batch: int, steps: tuple[int, ...]) -> Iterator[Row]:
@@ -90,7 +92,8 @@ def training_rows(preset: str, batches: dict[str, int]) -> Iterator[Row]:
         name = f"{preset}: {stage.name} step, batch {stage.settings.batch}"
         if not jnp.isfinite(step()):
             raise FloatingPointError(f"{name}: the loss is not finite")
-        least = least_milliseconds(estimate.flops(compiled), compute_type(config.model.precision))
+        flops = estimate.step_flops(compiled, stage, states[0], frozen, points)
+        least = least_milliseconds(flops, compute_type(config.model.precision))
         yield Row(name, milliseconds(step), {}, least, estimate.gibibytes(compiled))
         frozen = frozen | {network: weights[network] for network in stage.networks & weights.keys()}
 

@@ -70,7 +70,9 @@ def _lower(context: Any, *operands: Any, kernel: Any, otherwise: Callable[..., A
             module("native.loader").load(target)
     elif not (native and _loads(*targets)):
         return mlir.lower_fun(lambda *arrays: jax.tree.leaves(otherwise(*arrays)))(context, *operands)
-    return mlir.lower_fun(core.jaxpr_as_fun(kernel))(context, *operands)
+    return mlir.lower_fun(functools.partial(dispatch.vary_like_arguments, core.jaxpr_as_fun(kernel)))(
+        context, *operands
+    )
 
 
 mlir.register_lowering(_choice, _lower)
@@ -90,12 +92,12 @@ def kernel_or(
     path, _, function = name.rpartition(".")
     kernel = functools.partial(getattr(module(path), function), **static)
 
-    @merging_vmap
-    def choose(*arrays: Array) -> Any:
+    def bind(*arrays: Array) -> Any:
         traced, shapes = jax.make_jaxpr(kernel, return_shape=True)(*arrays)
         results = _choice.bind(*arrays, kernel=traced, otherwise=plain if implementation == "auto" else None)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
+    choose = merging_vmap(functools.partial(dispatch.vary_like_arguments, bind))
     if implementation == "auto" and dispatch.accelerator():
         return lax.platform_dependent(*arrays, cpu=choose, default=plain)
     return choose(*arrays)

@@ -50,8 +50,8 @@ def passes(name: str, trial: Callable[[], None]) -> bool:
     return True
 
 
-def _vary_like_arguments(kernel: Callable[..., Any], *arrays: Array) -> Any:
-    """Inside a caller's `shard_map`, says over which mesh axes the result varies, which Pallas cannot tell."""
+def vary_like_arguments(kernel: Callable[..., Any], *arrays: Array) -> Any:
+    """Inside a caller's `shard_map`, says over which mesh axes the result varies, which a kernel cannot tell."""
     varying = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
     with _check_vma(False):
         result = kernel(*arrays)
@@ -81,7 +81,7 @@ class Kernel:
     def _run(self, implementation: Implementation, arrays: tuple[Array, ...], static: dict[str, Any]) -> Any:
         def bound(module: str, **options: Any) -> Callable[..., Any]:
             function = functools.partial(self.backend(module), **static, **options)
-            return function if module == "reference" else functools.partial(_vary_like_arguments, function)
+            return function if module == "reference" else functools.partial(vary_like_arguments, function)
 
         if implementation in ("xla", "cpu") or any(array.size == 0 for array in arrays):
             return bound("reference")(*arrays)

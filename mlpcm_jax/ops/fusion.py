@@ -14,20 +14,20 @@ from mlpcm_jax.ops import cpu
 from mlpcm_jax.ops.dispatch import Implementation
 
 
-def _applies(implementation: Implementation) -> bool:
+def applies(implementation: Implementation) -> bool:
     """A kernel would gather a batch that lies on several devices, so those keep XLA."""
     return implementation in ("auto", "cpu") and jax.device_count() == 1 and cpu.runs("fusion.cpu")
 
 
 def call[Result](implementation: Implementation, function: Callable[..., Result], *arguments: Any) -> Result:
     """`function(*arguments)`, for pytrees of arrays."""
-    if _applies(implementation):
+    if applies(implementation):
         return cpu.module("fusion.execute").call(function, *arguments)
     return function(*arguments)
 
 
 def fold(implementation: Implementation, step: Callable[[Array, Any], Array], state: Array, steps: Any) -> Array:
     """`state = step(state, row)` for each row of the arrays `steps`."""
-    if _applies(implementation):
+    if applies(implementation):
         return cpu.module("fusion.execute").fold(step, state, steps)
     return lax.scan(lambda state, row: (step(state, row), None), state, steps)[0]

@@ -1,11 +1,13 @@
 """What a stage will cost, from compiling its step without running it."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from mlpcm_jax.inference.model_file import Weights
+from mlpcm_jax.ops import fusion
 from mlpcm_jax.training.stage import Stage
 from mlpcm_jax.training.step import State, initial_state, train_step
 
@@ -36,11 +38,20 @@ def flops(compiled: Any) -> float:
     return max(0.0, compiled.cost_analysis().get("flops", 0.0))
 
 
+def step_flops(compiled: Any, stage: Stage, *arguments: Any) -> float:
+    """`flops` of a compiled `train_step`. On a CPU the layers are inside kernels, so plain XLA's step is counted."""
+    if not fusion.applies(stage.config.model.implementation):
+        return flops(compiled)
+    model = dataclasses.replace(stage.config.model, implementation="xla")
+    return flops(train_step.lower(type(stage)(dataclasses.replace(stage.config, model=model)), *arguments))
+
+
 def describe(stage: Stage, state: State, *arguments: Any) -> str:
     compiled = train_step.lower(stage, state, *arguments).compile()
+    gigaflops = step_flops(compiled, stage, state, *arguments) * stage.settings.accumulate / 1e9
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     return (
         f"{stage.name}: {parameters:,} parameters, {stage.settings.steps:,} steps of {stage.settings.batch} shapes; "
         f"a device needs {gibibytes(compiled):.3g} GiB, "
-        f"and at least {flops(compiled) * stage.settings.accumulate / 1e9:,.2f} GFLOP a step"
+        f"and at least {gigaflops:,.2f} GFLOP a step"
     )
