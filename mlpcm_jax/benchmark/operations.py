@@ -104,7 +104,7 @@ def _searches(batch: int, most_points: int) -> Iterator[Case]:
         yield case
         if case.pairs <= _MOST_FOR_REFERENCE or b > 1:
             yield Case(f"Chamfer and gradient, {b} × {n}", _with_gradient(ops.chamfer, (0, 1)), case.arrays, case.pairs)
-    for b, n in chosen((batch, 2048), (1, 50_000)):
+    for b, n in chosen((batch, 2048), (1, 20_000)):
         clouds, pairs = chairs(b, n), b * n * n
         within = functools.partial(ops.ball_query, radius=0.03, k=32)
         yield Case(

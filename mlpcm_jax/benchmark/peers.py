@@ -19,10 +19,11 @@ Calls = dict[str, Callable[[], object]]
 
 # By name: the module, and a search of (that module, queries, points, k).
 _TREES: dict[str, tuple[str, Callable[..., object]]] = {
-    "SciPy": ("scipy.spatial", lambda m, q, p, k: m.KDTree(p, 16, balanced_tree=False).query(q, k, workers=cores())),
+    "SciPy": ("scipy.spatial", lambda m, q, p, k: m.KDTree(p).query(q, k, workers=cores())),
     "pykdtree": ("pykdtree.kdtree", lambda m, q, p, k: m.KDTree(p).query(q, k)),
     "nanoflann": ("napf", lambda m, q, p, k: m.KDT(p).knn_search(q, k, cores())),
 }
+_MOST_FOR_SCIPY = 100_000  # Points. On flat faces its search grows faster than they do, to half a minute a call.
 _BUCKET_DEPTHS = (3, 5, 7, 9)
 
 
@@ -61,6 +62,8 @@ def _trees(k: int, *searches: tuple[Array, Array]) -> Calls:
         return [search(module, *pair, k) for pair in pairs]
 
     present = {name: (search, _module(module)) for name, (module, search) in _TREES.items() if _on_cpu()}
+    if len(pairs[0][1]) > _MOST_FOR_SCIPY:
+        present.pop("SciPy", None)
     return {name: functools.partial(run, search, module) for name, (search, module) in present.items() if module}
 
 
