@@ -95,7 +95,7 @@ def get_config() -> ConfigDict:
                 "refined_renoise": 0.1,  # Their share for a refined student, whose first step leaves little to mend.
             },
             "precision": "auto",  # bfloat16 on accelerators and float32 on a CPU, or either by name.
-            "implementation": "auto",  # Of the operations: "auto", "pallas" or "xla".
+            "implementation": "auto",  # Of the operations: "auto", "cpu", "pallas" or "xla".
             "remat": False,  # Recompute the point-voxel blocks in the backward pass, to save memory.
         },
         "vae": stage(

@@ -12,7 +12,7 @@ from mlpcm_jax.benchmark.timing import Row, milliseconds
 _COMMANDS = (
     "sample --count=4 --out=few --overwrite",
     "sample --count=200 --out=many --overwrite",
-    "evaluate chair many",
+    "evaluate chair many --distances cd",
 )
 
 
