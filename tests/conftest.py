@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import json
 import os
 import tempfile
@@ -24,6 +25,12 @@ gc.set_threshold(200_000)  # As the commands do, since most of a test is tracing
 def pytest_collection_modifyitems(items):
     """The longest file starts first, so that no worker is left with it at the end."""
     items.sort(key=lambda item: item.path.name != "test_resilience.py")
+
+
+def pytest_runtest_setup(item):
+    named = getattr(item, "callspec", None) and item.callspec.params.get("backend") == "cpu"
+    if named and not (jax.default_backend() == "cpu" and importlib.util.find_spec("numba")):
+        pytest.skip("the CPU kernels need Numba, and a CPU as the default device")
 
 
 def shared(name):

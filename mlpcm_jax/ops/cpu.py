@@ -70,9 +70,8 @@ def _lower(context: Any, *operands: Any, kernel: Any, otherwise: Callable[..., A
             module("native.loader").load(target)
     elif not (native and _loads(*targets)):
         return mlir.lower_fun(lambda *arrays: jax.tree.leaves(otherwise(*arrays)))(context, *operands)
-    return mlir.lower_fun(functools.partial(dispatch.vary_like_arguments, core.jaxpr_as_fun(kernel)))(
-        context, *operands
-    )
+    run = functools.partial(dispatch.vary_like_arguments, core.jaxpr_as_fun(kernel))
+    return mlir.lower_fun(run)(context, *operands)
 
 
 mlir.register_lowering(_choice, _lower)

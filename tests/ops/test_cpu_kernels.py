@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
+pytest.importorskip("numba")
+
 from mlpcm_jax import ops
 from mlpcm_jax.kernels.native import building
 from mlpcm_jax.metrics import emd, pairwise

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+pytest.importorskip("numba")
+
 from mlpcm_jax import ops
 from mlpcm_jax.kernels.fusion.cpu import ELEMENTWISE
 from mlpcm_jax.ops import fusion

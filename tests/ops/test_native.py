@@ -10,14 +10,19 @@ import jax
 import numpy as np
 import pytest
 
+pytest.importorskip("numba")
+
 from mlpcm_jax import ops
 from mlpcm_jax.kernels.native import frame, loader
 from mlpcm_jax.metrics import emd
+from mlpcm_jax.ops import dispatch
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
 MODULES = ("native.building", "fps.cpu", "knn.cpu", "chamfer.cpu", "pair_reduce.cpu", "fusion.cpu")
 PICK = """
 import jax, numpy as np
+pytest.importorskip("numba")
+
 from mlpcm_jax import ops
 line = np.arange(9, dtype="f4")[:, None] * np.ones(3, "f4")
 pick = jax.jit(lambda points: ops.farthest_point_sample(points, 3))
@@ -42,6 +47,18 @@ def test_auto_holds_the_kernels_and_an_export_holds_plain_xla():
     assert "custom_call" not in jax.export.export(jax.jit(everything))(cloud).mlir_module()
     with pytest.raises(ValueError, match="cannot be exported"):
         jax.export.export(jax.jit(lambda x: ops.knn(x, x, 3, implementation="cpu")))(cloud)
+
+
+def test_beside_an_accelerator_only_the_cpus_program_holds_the_kernel(monkeypatch):
+    monkeypatch.setattr(dispatch, "accelerator", lambda: "gpu")
+    monkeypatch.setattr(dispatch, "_matches_reference", lambda *_: True)
+    line = np.arange(57, dtype=np.float32).reshape(19, 3)
+    traced = jax.jit(lambda points: ops.farthest_point_sample(points, 3)).trace(line)
+    for_cuda, for_cpu = (traced.lower(lowering_platforms=(name,)) for name in ("cuda", "cpu"))
+    assert "mosaic_gpu" in for_cuda.as_text()
+    assert "mlpcm_fps" not in for_cuda.as_text()
+    assert "mlpcm_fps" in for_cpu.as_text()
+    assert for_cpu.compile()(line).tolist() == [0, 18, 9]
 
 
 @pytest.mark.parametrize("setting", [jax.disable_jit, jax.enable_x64])
