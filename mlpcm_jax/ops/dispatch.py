@@ -4,7 +4,7 @@
 - "pallas" is the kernel of whichever platform the program is lowered for. A CPU interprets the TPU kernel.
 - "auto" takes the attached accelerator's kernel once it has compiled there and matched the reference at the same
   sizes. Otherwise it warns, once, and takes the reference. On a CPU it is as "cpu" where that can run.
-- "cpu" is the operation's CPU kernel, which `mlpcm_jax.ops.cpu` chooses. An operation without one takes XLA.
+- "cpu" is the operation's CPU kernel, which `mlpcm_jax.ops.cpu` finds. An operation without one takes XLA.
 - "interpret_gpu" and "interpret_tpu" run that kernel in Pallas's simulator of the hardware, for debugging.
 """
 
