@@ -21,8 +21,6 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the defa
 MODULES = ("native.building", "fps.cpu", "knn.cpu", "chamfer.cpu", "pair_reduce.cpu", "fusion.cpu")
 PICK = """
 import jax, numpy as np
-pytest.importorskip("numba")
-
 from mlpcm_jax import ops
 line = np.arange(9, dtype="f4")[:, None] * np.ones(3, "f4")
 pick = jax.jit(lambda points: ops.farthest_point_sample(points, 3))
