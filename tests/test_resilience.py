@@ -44,10 +44,12 @@ def finish(processes, code=0):
     return messages
 
 
+@pytest.mark.thorough
 def test_killed_runs_end_bit_for_bit_equal(tmp_path):
     assert soak.soak(tmp_path, 3) >= 1
 
 
+@pytest.mark.thorough
 def test_two_hosts_survive_a_signal_and_a_kill_and_agree_with_one(start, tmp_path):
     workdir = tmp_path / "two"
     command = soak.command(workdir, STEPS)

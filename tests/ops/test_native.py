@@ -71,6 +71,7 @@ def test_jaxs_settings_change_nothing(setting, random):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4), everything(*clouds), wanted)
 
 
+@pytest.mark.thorough
 def test_the_property_tests_pass_with_bounds_checks():
     files = [str(Path(__file__).with_name(name)) for name in ("test_cpu_kernels.py", "test_fusion.py")]
     python(
@@ -96,6 +97,7 @@ for size in (16, 15):
 
 
 @pytest.mark.skipif("+avx512f" not in loader._target()[1], reason="other tests already run without AVX-512")
+@pytest.mark.thorough
 def test_the_kernels_are_right_with_avx2_alone():
     files = [str(Path(__file__).with_name(name)) for name in ("test_cpu_kernels.py", "test_fusion.py")]
     chosen = "300-300-7 or 65-15-1 or 90-600 or 273 or 63-130 or 300-lion or 3-45-33 or elementwise"
@@ -103,6 +105,7 @@ def test_the_kernels_are_right_with_avx2_alone():
     python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
 
 
+@pytest.mark.thorough
 def test_every_kernel_compiles_for_arm():
     code = f"""
 import llvmlite.binding as llvm
