@@ -25,8 +25,10 @@ from mlpcm_jax.cli import process
 process.tune(*["benchmark"][: process.tune.__code__.co_argcount])
 import numpy as np
 import mlpcm_jax as mj
-from mlpcm_jax.benchmark.models import training_rows
-from mlpcm_jax.benchmark.timing import milliseconds
+import importlib
+package = "mlpcm_jax.benchmark" if importlib.util.find_spec("mlpcm_jax.benchmark") else "mlpcm_jax.cli.benchmark"
+training_rows = importlib.import_module(f"{package}.models").training_rows
+milliseconds = importlib.import_module(f"{package}.timing").milliseconds
 chairs, model = np.stack([np.load(file)[:2048] for file in sys.argv[1:]]).astype("f4"), mj.load("chair")
 rows = {f"sample({n}, steps={s})": milliseconds(model.sample, n, 0, s) for s in (4, 1) for n in (1, 32)}
 for name, kind, n in (("CD", "cd", 32), ("EMD", "lion", 6)):
@@ -37,7 +39,7 @@ print(json.dumps(rows | {row.name: row.ours for row in training_rows("compact:cp
 
 
 def searches(chair_files: list[Path], sweep_files: list[Path]) -> Iterator[str]:
-    from mlpcm_jax.benchmark import operations
+    from mlpcm_jax.cli.benchmark import operations
 
     chairs = np.stack([np.load(file)[:2048] for file in chair_files]).astype(np.float32)
     sweeps = np.stack([np.load(file)[:, :3] for file in sweep_files]).astype(np.float32)

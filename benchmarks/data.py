@@ -13,9 +13,11 @@ from mlpcm_jax.data import sources
 from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.io import write_points
-from mlpcm_jax.schema import parse
+from mlpcm_jax.runtime.settings import parse
 
-POINTS, BATCH, STEPS = 4096, 128, 50
+POINTS = 4096  # A file.
+BATCH = 128
+STEPS = 50
 
 
 def measure(count: int) -> None:

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 
 import mlpcm_jax as mj
 from mlpcm_jax.data.sources import read_set
-from mlpcm_jax.lidar import downsample
+from mlpcm_jax.geometry.subsets import downsample
 
 
 def distances(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,11 +15,13 @@ import numpy as np
 
 import mlpcm_jax as mj
 from mlpcm_jax import presets
-from mlpcm_jax.benchmark.timing import milliseconds
+from mlpcm_jax.cli.benchmark.timing import milliseconds
 from mlpcm_jax.data import layouts, sources
-from mlpcm_jax.data.reading import Reading, read_files
+from mlpcm_jax.data.config import Reading
+from mlpcm_jax.data.reading import read_files
+from mlpcm_jax.geometry.subsets import downsample
+from mlpcm_jax.lila.network import LATENT_SIZE
 from mlpcm_jax.metrics.probe import linear_svm
-from mlpcm_jax.models.lila import LATENT_SIZE
 
 MODELNET10 = ("bathtub", "bed", "chair", "desk", "dresser", "monitor", "night_stand", "sofa", "table", "toilet")
 
@@ -87,7 +89,7 @@ def svm(flags: argparse.Namespace) -> Iterator[str]:
     files, how = layouts.scan(Path(flags.data)), Reading(mesh_points=2048)
     sets = [list(read_files([file for file in files if file.split == name], how, [])) for name in ("train", "test")]
     points = min(2048, *(len(shape.points) for shapes in sets for shape in shapes))
-    clouds = [np.stack([mj.lidar.downsample(shape.points, points) for shape in shapes]) for shapes in sets]
+    clouds = [np.stack([downsample(shape.points, points) for shape in shapes]) for shapes in sets]
     labels = [np.array([shape.label for shape in shapes]) for shapes in sets]
     ten = [np.isin(names, MODELNET10) for names in labels]
     still = {"autoencoder__steps": 1, "autoencoder__learning_rate": 1e-30}  # Only BatchNorm's statistics are measured.

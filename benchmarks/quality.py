@@ -15,8 +15,8 @@ import numpy as np
 import mlpcm_jax as mj
 from mlpcm_jax import presets
 from mlpcm_jax.data.sources import read_set
+from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.io import pictures
-from mlpcm_jax.lidar import downsample
 
 SAMPLERS = {"teacher": ("heun", 16), "4": ("consistency", 4), "2": ("consistency", 2), "1": ("consistency", 1)}
 ABLATIONS: dict[str, dict[str, Any]] = {

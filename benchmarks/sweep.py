@@ -3,7 +3,7 @@
 import argparse
 
 import mlpcm_jax as mj
-from mlpcm_jax.benchmark.timing import milliseconds
+from mlpcm_jax.cli.benchmark.timing import milliseconds
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", help="a sweep in any readable format")

@@ -18,6 +18,7 @@ def get_config(device: str = "gpu") -> ConfigDict:
     if device not in ("gpu", "cpu"):
         raise ValueError(f'compact is sized for "gpu" or "cpu", not {device!r}')
     config = base.get_config()
+    config.origin.preset = f"compact:{device}"
     config.data.stretch = 0.1
 
     model = config.model

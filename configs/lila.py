@@ -11,6 +11,7 @@
 from ml_collections import ConfigDict
 
 from mlpcm_jax.configs import base
+from mlpcm_jax.lila.config import LilaRunConfig
 
 _SKIPS = {"ss1": "ss1", "ss2": "ss2", "ss3": "ss3", "ss4": "ss4", "latent": "none"}
 
@@ -20,35 +21,11 @@ def get_config(variants: str = "ss4") -> ConfigDict:
     if unknown := [name for name in chosen if not (name.isdigit() or name in (*_SKIPS, "objects", "cpu"))]:
         raise ValueError(f"lila takes {', '.join(_SKIPS)}, objects, cpu or a number of points, not {unknown[0]!r}")
     points = next((int(name) for name in chosen if name.isdigit()), 2048)
-    shared = base.get_config().to_dict()
-    settings = {
-        "seed": 0,
-        "data": shared["data"] | {"normalization": "sphere", "hold_out": "drives", "rotate": "z", "mirror": "y"},
-        "model": {
-            "points": points,  # Points a cloud in training.
-            "input_points": points,  # M: what preprocessing downsamples a sweep to.
-            "skips": next((_SKIPS[name] for name in chosen if name in _SKIPS), "ss4"),
-            "filters": {
-                "ground": "regions",  # Or "plane", the paper's single RANSAC plane, or "keep".
-                "min_range": 1.0,  # Metres. Nearer points are missing returns, or the vehicle.
-                "max_range": 50.0,  # The radius of the cylinder; 0 keeps all. The paper tries 15 to 200.
-            },
-            "precision": "auto",
-            "implementation": "auto",
-        },
-        "autoencoder": base.stage(
-            steps=14_000,  # 100 epochs of the paper's 4,460 sweeps.
-            batch=32,
-            learning_rate=5e-4,
-            ema=0.998,
-            squared=True,  # Eq. 2. Plain distances keep pressing on errors that are already small.
-            # Steps at the start that pull each output towards its own input point. Chamfer's loss alone can settle
-            # on a map that covers the cloud but moves its mass, which EMD shows. The paper has none.
-            paired_steps=0 if "latent" in chosen else 500,
-        ),
-        "report": shared["report"],
-    }
-    config = ConfigDict(settings).lock()
+    config = base.of(LilaRunConfig(), f"lila:{variants}")
+    config.model.update(points=points, input_points=points)
+    config.model.skips = next((_SKIPS[name] for name in chosen if name in _SKIPS), "ss4")
+    if "latent" in chosen:  # Its outputs have no input points of their own.
+        config.autoencoder.paired_steps = 0
     if "objects" in chosen:
         config.data.update(hold_out="shapes", rotate="none", mirror="none")
         config.model.filters.update(ground="keep", min_range=0.0, max_range=0.0)

@@ -10,6 +10,7 @@ from mlpcm_jax.configs import compact
 
 def get_config() -> ConfigDict:
     config = compact.get_config("cpu")
+    config.origin.preset = "quickstart"
     config.data.update(path="builtin", stretch=0.0)
     model = config.model
     model.points = 256

@@ -28,9 +28,9 @@ def get_config(argument: str = "chair") -> ConfigDict:
             f"not {argument!r}"
         )
     config = base.get_config()
-    config.data.update(
-        classes=name, normalization="global", pool=10_000
-    )  # The other 5,000 points of a file are kept for evaluation.
+    config.origin.preset = f"shapenet:{argument}"
+    # The other 5,000 points of a file are kept for evaluation.
+    config.data.update(classes=name, normalization="global", pool=10_000)
     epoch = _TRAINING_SHAPES[name] // config.vae.batch
     config.vae.steps = 8000 * epoch
     config.prior.update(steps=24_000 * epoch, warmup=20 * epoch)

@@ -14,5 +14,7 @@ _CLASSES = "airplane,bench,cabinet,car,chair,display,lamp,speaker,rifle,sofa,tab
 
 def get_config() -> ConfigDict:
     config = shapenet.get_config("chair,per_shape")
+    config.origin.preset = "shapenet_vol"
+    config.model.conditioning = "code"  # The paper's model reads no class.
     config.data.update(classes=_CLASSES, pool=0)
     return config

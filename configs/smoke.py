@@ -7,6 +7,7 @@ from mlpcm_jax.configs import compact
 
 def get_config() -> ConfigDict:
     config = compact.get_config("cpu")
+    config.origin.preset = "smoke"
     config.data.update(path="builtin", builtin_shapes=64)
     model = config.model
     model.points = 128

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mlpcm_jax.kernels.common import pad_axis, round_up
-from mlpcm_jax.kernels.loops import Update
+from .common import pad_axis, round_up
+from .loops import Update
 
 LANES = 128
 _TILE_FLOATS = 8192  # In shared memory at once: 32 KiB.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mlpcm_jax.kernels.common import pad_axis
+from .common import pad_axis
 
 Update = Callable[[list[Array], list[Array], list[tuple[Array, list[Array]]]], list[Array]]
 """(state, a query's channels, [(index, a point's channels), ...]) -> state."""

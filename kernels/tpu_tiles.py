@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from mlpcm_jax.kernels.common import round_up, squared_distance
+from .common import round_up, squared_distance
 
 SUBLANES, LANES = 8, 128
 NOWHERE = np.float32(2**24)

@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlpcm_jax import io, lidar, metrics, ops
-    from mlpcm_jax.inference.lila import LilaModel
-    from mlpcm_jax.inference.loading import load
-    from mlpcm_jax.inference.model import Latents, Model
-    from mlpcm_jax.meshing import Mesh, mesh
-    from mlpcm_jax.training.run import train
+    from mlpcm_jax.geometry.surfaces import Mesh, mesh
+    from mlpcm_jax.lila.model import LilaModel
+    from mlpcm_jax.loading import load
+    from mlpcm_jax.mlpcm.model import Latents, Model
+    from mlpcm_jax.runs import train
     from mlpcm_jax.training.stopping import Stopped
 
 __all__ = ["Latents", "LilaModel", "Mesh", "Model", "Stopped", "io", "lidar", "load", "mesh", "metrics", "ops", "train"]
 
 _HOMES = {
-    "Latents": "inference.model",
-    "Model": "inference.model",
-    "LilaModel": "inference.lila",
-    "load": "inference.loading",
-    "Mesh": "meshing",
-    "mesh": "meshing",
-    "train": "training.run",
+    "Latents": "mlpcm.model",
+    "Model": "mlpcm.model",
+    "LilaModel": "lila.model",
+    "load": "loading",
+    "Mesh": "geometry.surfaces",
+    "mesh": "geometry.surfaces",
+    "train": "runs",
     "Stopped": "training.stopping",
 }
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mlpcm_jax import presets
+from mlpcm_jax import presets, runs
 
 ROOT = Path(__file__).parent.parent
 gc.set_threshold(200_000)  # As the commands do, since most of a test is tracing.
@@ -50,6 +50,14 @@ def tiny_config(**changes):
     config.report.update(log_every=2, checkpoints=4, pictures=0)
     config.update_from_flattened_dict({name.replace("__", "."): value for name, value in changes.items()})
     return config
+
+
+def checked(config):
+    return runs.recipe_of(config).config
+
+
+def stages(config):
+    return runs.recipe_of(config).stages()
 
 
 def tiny_lila(variants="ss4", **changes):

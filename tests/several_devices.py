@@ -1,5 +1,6 @@
 """Checks that need four devices. `test_sharding.py` runs each in a process of its own, as the count is set at start."""
 
+import dataclasses
 import json
 import re
 import sys
@@ -10,16 +11,15 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 import numpy as np
-from conftest import tiny_config, tiny_lila
+from conftest import checked, stages, tiny_config, tiny_lila
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mlpcm_jax as mj
-from mlpcm_jax import devices, ops
-from mlpcm_jax.inference.generation import generate
-from mlpcm_jax.training.config import check
+from mlpcm_jax import ops
+from mlpcm_jax.mlpcm.sampling import generate
+from mlpcm_jax.runtime import devices
 from mlpcm_jax.training.estimate import step_arguments
-from mlpcm_jax.training.stages import stages
 from mlpcm_jax.training.step import train_step
 
 
@@ -61,9 +61,10 @@ def training(workdir):
     model = mj.train(tiny_config(), workdir)
     assert train_step._cache_size() == 3
     # Only gradients and metrics cross devices: sums whose total size is that of the parameters.
-    for stage in stages(check(tiny_config(prior__batch=8, prior__accumulate=2))):
-        state, frozen, points, _ = step_arguments(stage, model.weights, devices.everywhere().mesh)
-        compiled = train_step.lower(stage, state, frozen, points).compile()
+    config = checked(tiny_config(prior__batch=8, prior__accumulate=2))
+    for stage in stages(dataclasses.replace(config, model=model.config)):
+        state, *arguments = step_arguments(stage, model.weights, devices.replicated().mesh)
+        compiled = train_step.lower(stage, state, *arguments).compile()
         assert collectives(compiled) == {"all-reduce"}
         results = " ".join(re.findall(r"= (.*?) all-reduce[-a-z]*\(", compiled.as_text()))
         summed = sum(np.prod([int(n) for n in re.findall(r"\d+", shape)]) for shape in re.findall(r"\[(.*?)]", results))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mlpcm_jax.kernels.common import pad_axis
+from ..common import pad_axis
 
 
 def _split(values: Array, count: int) -> list[Array]:

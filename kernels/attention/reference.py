@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mlpcm_jax.kernels.common import squared_distance
+from ..common import squared_distance
 
 _QUERIES_AT_ONCE = 256
 

@@ -7,25 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.knn.cpu import knn
-from mlpcm_jax.kernels.native.building import build
-from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
-from mlpcm_jax.kernels.native.lanes import (
-    bits_of,
-    from_bits,
-    lane_numbers,
-    lane_sum,
-    maximum,
-    minimum,
-    paired_off,
-    row,
-    where,
-)
-from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
-from mlpcm_jax.kernels.native.maths import sqrt
-from mlpcm_jax.kernels.native.tree import FINITE, Point
-from mlpcm_jax.kernels.native.values import Span, Vector, traced
-from mlpcm_jax.kernels.native.walk import STACK_WORDS, leaf_distances, packets_of, parts_a_cloud, walker
+from ..knn.cpu import knn
+from ..native.building import build
+from ..native.frame import floats, ints, row_of, size
+from ..native.lanes import bits_of, from_bits, lane_numbers, lane_sum, maximum, minimum, paired_off, row, where
+from ..native.loader import custom_call, launch, workers_for
+from ..native.maths import sqrt
+from ..native.tree import FINITE, Point
+from ..native.values import Span, Vector, traced
+from ..native.walk import STACK_WORDS, leaf_distances, packets_of, parts_a_cloud, walker
 
 _PACKET = 64  # A visit is so cheap here that the walk is most of the work, and a wide packet shares it.
 _FEW = 10

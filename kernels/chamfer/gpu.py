@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from mlpcm_jax.kernels.knn.gpu import knn
+from ..knn.gpu import knn
 
 
 def nearest_both_ways(a: Array, b: Array, interpret: bool = False) -> tuple[tuple[Array, Array], tuple[Array, Array]]:

@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from mlpcm_jax.kernels.knn.reference import knn
+from ..knn.reference import knn
 
 
 def nearest_both_ways(a: Array, b: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from mlpcm_jax.kernels.common import pad_axis, planar
-from mlpcm_jax.kernels.tpu_tiles import LANES, SUBLANES, distance_tile, launch, least, positions, tile_size
+from ..common import pad_axis, planar
+from ..tpu_tiles import LANES, SUBLANES, distance_tile, launch, least, positions, tile_size
 
 _MOST_POINTS = 512
 

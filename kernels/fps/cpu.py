@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.native.building import build
-from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
-from mlpcm_jax.kernels.native.lanes import (
+from ..native.building import build
+from ..native.frame import floats, ints, row_of, size
+from ..native.lanes import (
     WIDTH,
     as_floats,
     as_longs,
@@ -31,8 +31,8 @@ from mlpcm_jax.kernels.native.lanes import (
     store,
     where,
 )
-from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
-from mlpcm_jax.kernels.native.tree import (
+from ..native.loader import custom_call, launch, workers_for
+from ..native.tree import (
     FINITE,
     FIRST_FINITE,
     Point,
@@ -46,7 +46,7 @@ from mlpcm_jax.kernels.native.tree import (
     node_start,
     point_at,
 )
-from mlpcm_jax.kernels.native.values import Span, Vector, traced
+from ..native.values import Span, Vector, traced
 
 _TAKEN = -1.0  # The gap of chosen points and of empty lanes, which loses even to a duplicate's 0.
 _WIDEST = float(np.finfo(np.float32).max)

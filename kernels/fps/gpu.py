@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mlpcm_jax.kernels.common import planar, round_up, squared_distance
-from mlpcm_jax.kernels.gpu_stream import LANES, launch, load, splat, strided
+from ..common import planar, round_up, squared_distance
+from ..gpu_stream import LANES, launch, load, splat, strided
 
 _MOST_IN_REGISTERS = 4096
 _TILE = 2048

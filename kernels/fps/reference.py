@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mlpcm_jax.kernels.common import squared_distance
+from ..common import squared_distance
 
 TAKEN = -2.0
 """The gap of a chosen point, which loses even to a duplicate of itself."""

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from mlpcm_jax.kernels.common import pad_axis, planar, round_up, squared_distance
-from mlpcm_jax.kernels.fps.reference import TAKEN
-from mlpcm_jax.kernels.tpu_tiles import LANES, SUBLANES, launch, least, positions
+from ..common import pad_axis, planar, round_up, squared_distance
+from ..fps.reference import TAKEN
+from ..tpu_tiles import LANES, SUBLANES, launch, least, positions
 
 _MOST_SIDE_BY_SIDE = 8192
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.fusion import cpu
-from mlpcm_jax.kernels.fusion.cpu import HEADER, RESERVED, TILE
-from mlpcm_jax.kernels.fusion.rules import Points
-from mlpcm_jax.kernels.native.lanes import WIDTH
-from mlpcm_jax.kernels.native.loader import launch, workers_for
+from ..fusion import cpu
+from ..fusion.cpu import HEADER, RESERVED, TILE
+from ..fusion.rules import Points
+from ..native.lanes import WIDTH
+from ..native.loader import launch, workers_for
 
 type Cells = np.ndarray
 """Integers. From 0 up they number cells, and ~offset is a uniform float in scratch memory."""

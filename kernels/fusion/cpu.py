@@ -14,9 +14,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from mlpcm_jax.kernels.native import maths
-from mlpcm_jax.kernels.native.frame import ints, row_of
-from mlpcm_jax.kernels.native.lanes import (
+from ..native import maths
+from ..native.frame import ints, row_of
+from ..native.lanes import (
     INFINITY,
     WIDTH,
     as_floats,
@@ -38,8 +38,8 @@ from mlpcm_jax.kernels.native.lanes import (
     transpose,
     where,
 )
-from mlpcm_jax.kernels.native.loader import custom_call
-from mlpcm_jax.kernels.native.values import Span, Value, Vector, compiled, emitter, loop, switch, traced
+from ..native.loader import custom_call
+from ..native.values import Span, Value, Vector, compiled, emitter, loop, switch, traced
 
 TILE = 2 * WIDTH
 HEADER = 8

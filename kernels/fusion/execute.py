@@ -7,10 +7,10 @@ import jax
 from jax import Array, lax
 from jax.extend import core
 
-from mlpcm_jax.kernels.fusion.graph import Graph, Node, Var, read
-from mlpcm_jax.kernels.fusion.plan import Region, plan
-from mlpcm_jax.kernels.fusion.rules import Rules
-from mlpcm_jax.kernels.fusion.translate import Translator
+from ..fusion.graph import Graph, Node, Var, read
+from ..fusion.plan import Region, plan
+from ..fusion.rules import Rules
+from ..fusion.translate import Translator
 
 _MOST_PRECOMPUTED = 2**18  # Numbers in one array, over all steps of a loop.
 

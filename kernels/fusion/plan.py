@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlpcm_jax.kernels.fusion.graph import Node, Var, in_order, producers
-from mlpcm_jax.kernels.fusion.rules import Points, Rules, features
+from ..fusion.graph import Node, Var, in_order, producers
+from ..fusion.rules import Points, Rules, features
 
 _RECOMPUTE = 1.3  # A value is computed again, and not kept, if that reads at most so many times its own size.
 

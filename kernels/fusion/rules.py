@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from mlpcm_jax.kernels.fusion.cpu import ELEMENTWISE
-from mlpcm_jax.kernels.fusion.graph import Node, Var
+from ..fusion.cpu import ELEMENTWISE
+from ..fusion.graph import Node, Var
 
 _FEWEST_POINTS = 16  # Fewer would leave most of a tile empty.
 _MOST_FEATURES = 2048  # More would push a tile out of the cache.

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.fusion import cpu
-from mlpcm_jax.kernels.fusion.assembly import Assembly, Buffer, Cells
-from mlpcm_jax.kernels.fusion.graph import Node, Var, read
-from mlpcm_jax.kernels.fusion.plan import Region
-from mlpcm_jax.kernels.fusion.rules import REARRANGE, REDUCTIONS, Rules, Use, dot_axes, features
+from ..fusion import cpu
+from ..fusion.assembly import Assembly, Buffer, Cells
+from ..fusion.graph import Node, Var, read
+from ..fusion.plan import Region
+from ..fusion.rules import REARRANGE, REDUCTIONS, Rules, Use, dot_axes, features
 
 # A primitive, the one that makes its operand, and the instruction that does both.
 _PAIRS = {

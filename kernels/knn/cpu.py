@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.knn.ranking import NO_CANDIDATE, nearest_in_leaf, rank_few, rank_many, rank_nearest, ranks_for
-from mlpcm_jax.kernels.native.building import build
-from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
-from mlpcm_jax.kernels.native.lanes import (
+from ..knn.ranking import NO_CANDIDATE, nearest_in_leaf, rank_few, rank_many, rank_nearest, ranks_for
+from ..native.building import build
+from ..native.frame import floats, ints, row_of, size
+from ..native.lanes import (
     INFINITY,
     NAN,
     WIDTH,
@@ -25,10 +25,10 @@ from mlpcm_jax.kernels.native.lanes import (
     splat,
     store,
 )
-from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
-from mlpcm_jax.kernels.native.tree import FINITE, FIRST_FINITE, leaf_index, leaf_point
-from mlpcm_jax.kernels.native.values import Vector
-from mlpcm_jax.kernels.native.walk import STACK_WORDS, packets_of, parts_a_cloud, walker
+from ..native.loader import custom_call, launch, workers_for
+from ..native.tree import FINITE, FIRST_FINITE, leaf_index, leaf_point
+from ..native.values import Vector
+from ..native.walk import STACK_WORDS, packets_of, parts_a_cloud, walker
 
 _QUERIES_A_POINT = 8  # A block of so many queries for each point is dense enough to make tight packets.
 _FEWEST_IN_BLOCK = 4096

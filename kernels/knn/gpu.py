@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mlpcm_jax.kernels.common import sorting_network, squared_distance
-from mlpcm_jax.kernels.gpu_stream import LANES, stream
+from ..common import sorting_network, squared_distance
+from ..gpu_stream import LANES, stream
 
 _MOST_BY_INSERTION = 8
 _MOST_BY_MERGING = 32  # Twice as many (distance, index) pairs as this fill a lane's registers.

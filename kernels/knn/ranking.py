@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from mlpcm_jax.kernels.common import sorting_network
-from mlpcm_jax.kernels.native.lanes import (
+from ..common import sorting_network
+from ..native.lanes import (
     WIDTH,
     bits_of,
     from_bits,
@@ -27,9 +27,9 @@ from mlpcm_jax.kernels.native.lanes import (
     paired_off,
     store,
 )
-from mlpcm_jax.kernels.native.tree import Point, distance, leaf_index, leaf_points
-from mlpcm_jax.kernels.native.values import Span, Vector, compiled, switch, traced
-from mlpcm_jax.kernels.native.walk import leaf_distances
+from ..native.tree import Point, distance, leaf_index, leaf_points
+from ..native.values import Span, Vector, compiled, switch, traced
+from ..native.walk import leaf_distances
 
 type State = tuple[Span, Any, Any]
 

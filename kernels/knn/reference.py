@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mlpcm_jax.kernels import loops
-from mlpcm_jax.kernels.common import planar, squared_distance
+from .. import loops
+from ..common import planar, squared_distance
 
 
 def _smallest(values: Array, k: int) -> tuple[Array, Array]:

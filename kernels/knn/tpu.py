@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from mlpcm_jax.kernels.common import pad_axis, planar, round_up
-from mlpcm_jax.kernels.tpu_tiles import LANES, NOWHERE, SUBLANES, distance_tile, launch, least, positions, tile_size
+from ..common import pad_axis, planar, round_up
+from ..tpu_tiles import LANES, NOWHERE, SUBLANES, distance_tile, launch, least, positions, tile_size
 
 _MOST_POINTS = 1024
 

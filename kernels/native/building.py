@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
-from mlpcm_jax.kernels.native.lanes import (
+from ..native.frame import floats, ints, row_of, size
+from ..native.lanes import (
     INFINITY,
     NAN,
     WIDTH,
@@ -37,8 +37,8 @@ from mlpcm_jax.kernels.native.lanes import (
     store_first,
     where,
 )
-from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
-from mlpcm_jax.kernels.native.tree import (
+from ..native.loader import custom_call, launch, workers_for
+from ..native.tree import (
     FINITE,
     FIRST_FINITE,
     HEADER_WORDS,
@@ -59,7 +59,7 @@ from mlpcm_jax.kernels.native.tree import (
     point_at,
     write_box,
 )
-from mlpcm_jax.kernels.native.values import INT32, Span, Vector, compiled, traced
+from ..native.values import INT32, Span, Vector, compiled, traced
 
 _POINTS_A_CHUNK = 8192  # A larger cloud is shared between threads.
 _MOST_CHUNKS = 32

@@ -15,8 +15,8 @@ from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model
 
-from mlpcm_jax.kernels.native import values
-from mlpcm_jax.kernels.native.values import BOOL, FLOAT32, INT32, INT64, Value, emitter
+from ..native import values
+from ..native.values import BOOL, FLOAT32, INT32, INT64, Value, emitter
 
 _SCALARS = {types.boolean: BOOL, types.int32: INT32, types.int64: INT64, types.float32: FLOAT32}
 _OPERATOR_NAMES = "add sub mul truediv and_ or_ xor lshift rshift lt le gt ge eq ne getitem setitem"

@@ -7,8 +7,8 @@ header that jaxlib ships is compared with these layouts before any kernel is loa
 import re
 from typing import Any
 
-from mlpcm_jax.kernels.native.lanes import minimum, row, span_at, where
-from mlpcm_jax.kernels.native.values import FLOAT32, INT32, INT64, Span, traced
+from ..native.lanes import minimum, row, span_at, where
+from ..native.values import FLOAT32, INT32, INT64, Span, traced
 
 MAJOR, MINOR = 0, 4
 """The version of the interface that kernels are written for. Later minor versions only append fields."""

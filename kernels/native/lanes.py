@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from mlpcm_jax.kernels.native.values import (
+from ..native.values import (
     BOOL,
     FLOAT32,
     INT32,

@@ -23,9 +23,11 @@ import llvmlite.binding as llvm
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.common import KernelUnavailable
-from mlpcm_jax.kernels.native import frame, threads
-from mlpcm_jax.machine import cache_folder, cores
+from mlpcm_jax.runtime.caches import cache_folder
+from mlpcm_jax.runtime.devices import cores
+
+from ..common import KernelUnavailable
+from ..native import frame, threads
 
 Task = Callable[[int, int, int], int]
 """(XLA's call frame, the task's number, the worker's number) -> 0."""
@@ -70,7 +72,7 @@ def _object_file(name: str, entries: dict[str, Callable[..., Any]], glue: str) -
         stored = file.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
-    from mlpcm_jax.kernels.native import compiler  # Imports Numba.
+    from ..native import compiler  # Imports Numba.
 
     code = compiler.object_file(entries, glue, _machine(), avx512="+avx512f" in _target()[1])
     with contextlib.suppress(OSError):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlpcm_jax.kernels.native.lanes import bits_of, elementwise, from_bits, maximum, minimum, multiply_add
-from mlpcm_jax.kernels.native.values import Vector, traced
+from ..native.lanes import bits_of, elementwise, from_bits, maximum, minimum, multiply_add
+from ..native.values import Vector, traced
 
 _ROUNDER = 1.5 * 2**23  # Adding it rounds to a whole number, which is then in the low bits.
 _PI_PARTS = (3.140625, 0.0009675025939941406, 1.5099579909783765e-07)  # The first two have exact multiples.

@@ -11,10 +11,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from mlpcm_jax.kernels.native import frame as xla
-from mlpcm_jax.kernels.native.frame import ints, words
-from mlpcm_jax.kernels.native.lanes import length
-from mlpcm_jax.kernels.native.values import INT32, INT64, Span, Value, cast, compiled, emitter, intrinsic, traced
+from ..native import frame as xla
+from ..native.frame import ints, words
+from ..native.lanes import length
+from ..native.values import INT32, INT64, Span, Value, cast, compiled, emitter, intrinsic, traced
 
 # Words of a job.
 _FRAME, _TASK, _TOTAL, _CLAIMED, _DONE, _WORKERS, _USERS, _FAILED = range(8)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from mlpcm_jax.kernels.native.lanes import (
+from ..native.lanes import (
     INFINITY,
     WIDTH,
     as_floats,
@@ -24,7 +24,7 @@ from mlpcm_jax.kernels.native.lanes import (
     splat,
     where,
 )
-from mlpcm_jax.kernels.native.values import Span, Vector, traced
+from ..native.values import Span, Vector, traced
 
 type Point = Sequence[Any]
 """x, y and z: scalars, or a point in each lane."""

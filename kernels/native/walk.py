@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mlpcm_jax.kernels.native.lanes import (
+from ..native.lanes import (
     INFINITY,
     WIDTH,
     as_floats,
@@ -26,7 +26,7 @@ from mlpcm_jax.kernels.native.lanes import (
     splat,
     where,
 )
-from mlpcm_jax.kernels.native.tree import (
+from ..native.tree import (
     FINITE,
     TOP_LEVEL,
     Point,
@@ -38,7 +38,7 @@ from mlpcm_jax.kernels.native.tree import (
     leaf_start,
     node_start,
 )
-from mlpcm_jax.kernels.native.values import Span, Vector, compiled, traced
+from ..native.values import Span, Vector, compiled, traced
 
 STACK_WORDS = 16
 """For each level, the children of its present node that are left. Eight levels hold any cloud."""

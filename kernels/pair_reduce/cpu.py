@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels.native.frame import floats, ints, row_of, size
-from mlpcm_jax.kernels.native.lanes import (
+from ..native.frame import floats, ints, row_of, size
+from ..native.lanes import (
     WIDTH,
     as_floats,
     lane_numbers,
@@ -24,22 +24,12 @@ from mlpcm_jax.kernels.native.lanes import (
     splat,
     where,
 )
-from mlpcm_jax.kernels.native.loader import custom_call, launch, workers_for
-from mlpcm_jax.kernels.native.maths import exp2_in_range, sqrt
-from mlpcm_jax.kernels.native.tree import (
-    Point,
-    box_distance,
-    child_boxes,
-    distance,
-    empty_box,
-    enclosing,
-    grown,
-    leaf_count,
-    write_box,
-)
-from mlpcm_jax.kernels.native.values import Span, Vector, compiled, loop, switch, traced
-from mlpcm_jax.kernels.native.walk import parts_a_cloud
-from mlpcm_jax.kernels.pair_reduce import terms as all_terms
+from ..native.loader import custom_call, launch, workers_for
+from ..native.maths import exp2_in_range, sqrt
+from ..native.tree import Point, box_distance, child_boxes, distance, empty_box, enclosing, grown, leaf_count, write_box
+from ..native.values import Span, Vector, compiled, loop, switch, traced
+from ..native.walk import parts_a_cloud
+from ..pair_reduce import terms as all_terms
 
 _TERMS = (all_terms.affinity, *all_terms.SETTLE.values(), *all_terms.PULL.values())
 _REACH = 50.0  # A squared distance. Weights go up to 1e9, so a term from beyond is under 1e-6 of one point's mass.

@@ -2,8 +2,8 @@
 
 from jax import Array
 
-from mlpcm_jax.kernels.gpu_stream import LANES, stream
-from mlpcm_jax.kernels.pair_reduce.reference import Reduction, Terms, fold
+from ..gpu_stream import LANES, stream
+from ..pair_reduce.reference import Reduction, Terms, fold
 
 
 def pair_reduce(

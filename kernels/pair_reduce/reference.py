@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.kernels import loops
-from mlpcm_jax.kernels.common import term_count
+from .. import loops
+from ..common import term_count
 
 Terms = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 """(a query's channels, a point's channels) -> values. In a sum, each must be 0 for a point that is all zeros."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from mlpcm_jax.kernels.common import squared_distance
+from ..common import squared_distance
 
 Channels = Sequence[Any]
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from mlpcm_jax.kernels.common import pad_axis, planar, term_count
-from mlpcm_jax.kernels.pair_reduce.reference import Reduction, Terms
-from mlpcm_jax.kernels.tpu_tiles import LANES, SUBLANES, channels, launch, tile_size
+from ..common import pad_axis, planar, term_count
+from ..pair_reduce.reference import Reduction, Terms
+from ..tpu_tiles import LANES, SUBLANES, channels, launch, tile_size
 
 _MOST_POINTS = 512
 

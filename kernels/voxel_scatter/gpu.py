@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mlpcm_jax.kernels.common import pad_axis, round_up
-from mlpcm_jax.kernels.gpu_stream import LANES, launch, load
+from ..common import pad_axis, round_up
+from ..gpu_stream import LANES, launch, load
 
 _POINTS_A_BLOCK = 16
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from mlpcm_jax.kernels.common import pad_axis, round_up
-from mlpcm_jax.kernels.tpu_tiles import LANES, SUBLANES, launch, tile_size
+from ..common import pad_axis, round_up
+from ..tpu_tiles import LANES, SUBLANES, launch, tile_size
 
 _MOST_CELLS, _MOST_POINTS, _MOST_CHANNELS = 512, 1024, 256
 

@@ -4,9 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlpcm_jax import Model
-from mlpcm_jax.cli import output, sampling
-from mlpcm_jax.inference.loading import load_as
+from mlpcm_jax.cli import model_flags, output
 from mlpcm_jax.io.points import read_shape
 
 _EDITS = {
@@ -24,7 +22,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         add = edit.add_argument
         files = 2 if name == "interpolate" else 1
         add("files", nargs=files, metavar="FILE", help="a cloud or mesh, upright and facing as the model's shapes are")
-        sampling.add_model(edit)
+        model_flags.add_model(edit)
         add("--seed", type=int, default=0, help="another seed gives another result (default: %(default)s)")
         if name in ("vary", "interpolate"):
             add("--count", type=int, default=8, help="how many shapes (default: %(default)s)")
@@ -36,7 +34,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     flags = parser.parse_args(arguments)
 
     given = [read_shape(file) for file in flags.files]
-    model = load_as(Model, flags.model)
+    model = model_flags.generator(flags)
     if flags.edit == "vary":
         made = model.vary(given[0], flags.strength, flags.count, flags.seed)
     elif flags.edit == "interpolate":

@@ -10,7 +10,8 @@ import numpy as np
 
 from mlpcm_jax import LilaModel
 from mlpcm_jax.cli import output, sweeps
-from mlpcm_jax.inference.loading import load_as
+from mlpcm_jax.loading import load_as
+from mlpcm_jax.runtime.extras import lacks
 
 _CLOUDS_AT_ONCE = 128
 
@@ -36,6 +37,9 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     print(f"wrote {len(arrays['names']):,} latents to {out.write('latents.npz', content.getvalue())}")
 
     if len(set(arrays["labels"])) > 1 and not flags.no_svm:
+        if advice := lacks("svm"):
+            print(f"no linear SVM: it {advice}")
+            return
         from mlpcm_jax.metrics.probe import linear_svm  # scikit-learn is slow to import.
 
         latents, labels, splits = (arrays[key] for key in ("latents", "labels", "splits"))

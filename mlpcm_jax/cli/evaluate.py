@@ -5,14 +5,14 @@ import json
 from collections.abc import Sequence
 
 import mlpcm_jax as mj
-from mlpcm_jax import devices
-from mlpcm_jax.cli import hosts, sampling
+from mlpcm_jax.cli import hosts, model_flags
 from mlpcm_jax.data.sources import read_set
-from mlpcm_jax.inference.loading import is_model, load_as
-from mlpcm_jax.machine import cache_folder
+from mlpcm_jax.loading import is_model
 from mlpcm_jax.metrics import Scores
-from mlpcm_jax.schema import require
-from mlpcm_jax.terminal import progress_bar
+from mlpcm_jax.runtime import devices
+from mlpcm_jax.runtime.caches import cache_folder
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.terminal import progress_bar
 
 # Name: (label, factor), as the published tables print them.
 _ROWS = {
@@ -57,7 +57,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--points", type=int, help="points scored a shape (default: 2048)")
     add("--seed", type=int, default=0, help="of a model's samples and of every subset (default: %(default)s)")
     add("--count", type=int, help="shapes to sample, for a model (default: as many as the reference has)")
-    sampling.add_sampler(parser)
+    model_flags.add_sampler(parser)
+    model_flags.add_backbone(parser)
     add("--allow-any-scale", action="store_true", help="score sets whose sizes or positions plainly differ")
     add("--json", action="store_true", help="print JSON in place of the table")
     hosts.add_flags(parser)
@@ -69,15 +70,15 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     generated = flags.generated
     if is_model(generated):
         count = flags.count or len(reference)
-        batches = load_as(mj.Model, generated).sample_batches(
-            count, flags.seed, flags.steps, flags.sampler, label=flags.label
+        batches = model_flags.generator(flags, generated).sample_batches(
+            count, flags.seed, **model_flags.sampler_options(flags)
         )
         with progress_bar() as bar:
             generated = list(bar.track((x for batch in batches for x in batch), count, description="sampling"))
     else:
         require(
-            not (flags.count or flags.steps or flags.sampler or flags.label),
-            f"--count, --steps, --sampler and --label need a model, not {generated}",
+            not (flags.count or flags.steps or flags.sampler or flags.label or flags.condition),
+            f"--count, --steps, --sampler, --label and --condition need a model, not {generated}",
         )
     names = ("distances", "emd", "protocol", "normalization", "points", "seed", "allow_any_scale")
     options = {name: getattr(flags, name) for name in names}

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlpcm_jax import meshing
 from mlpcm_jax.cli import output
+from mlpcm_jax.geometry import surfaces
 from mlpcm_jax.io.meshes import MESH_FORMATS
 from mlpcm_jax.io.points import read_shape
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
@@ -22,4 +22,4 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     )
     out.claim(sources)
     for name, file in sources.items():
-        print(f"wrote {out.write(name, meshing.mesh(read_shape(file)).to_bytes(flags.format))}")
+        print(f"wrote {out.write(name, surfaces.mesh(read_shape(file)).to_bytes(flags.format))}")

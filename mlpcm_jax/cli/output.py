@@ -11,7 +11,7 @@ from etils import epath
 import mlpcm_jax as mj
 from mlpcm_jax.io import pictures
 from mlpcm_jax.io.meshes import MESH_FORMATS
-from mlpcm_jax.io.storage import location, write_bytes
+from mlpcm_jax.runtime.storage import location, write_bytes
 
 _MOST_DRAWN = 32
 

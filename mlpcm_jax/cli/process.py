@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 
-from mlpcm_jax.machine import cache_folder
+from mlpcm_jax.runtime.caches import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 

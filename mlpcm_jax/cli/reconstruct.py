@@ -10,9 +10,9 @@ import numpy as np
 
 import mlpcm_jax as mj
 from mlpcm_jax.cli import output, sweeps
-from mlpcm_jax.inference.loading import load_as
 from mlpcm_jax.io import pictures
-from mlpcm_jax.machine import cores
+from mlpcm_jax.loading import load_as
+from mlpcm_jax.runtime.devices import cores
 
 _MOST_DRAWN = 4
 

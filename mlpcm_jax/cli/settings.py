@@ -11,7 +11,7 @@ from mlpcm_jax import presets
 def parse_with_config(
     parser: argparse.ArgumentParser, arguments: Sequence[str]
 ) -> tuple[argparse.Namespace, ConfigDict]:
-    parser.epilog = "Any setting of configs/base.py can be changed, as in --config.data.classes=chair,table."
+    parser.epilog = "Any setting that `train --settings` lists can be changed, as in --config.data.classes=chair,table."
     parser.add_argument(
         "--config",
         default="compact",

@@ -10,12 +10,13 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from mlpcm_jax import LilaModel, lidar
-from mlpcm_jax.cli import sampling
+from mlpcm_jax.cli import model_flags
 from mlpcm_jax.data import layouts
-from mlpcm_jax.data.reading import Reading, Shape, read_files
-from mlpcm_jax.io.storage import local_copy
+from mlpcm_jax.data.config import Reading
+from mlpcm_jax.data.reading import Shape, read_files
 from mlpcm_jax.lidar.sweeps import KEEP_ALL, looks_like_a_sweep
-from mlpcm_jax.terminal import console, progress_bar
+from mlpcm_jax.runtime.storage import local_copy
+from mlpcm_jax.runtime.terminal import console, progress_bar
 
 _FILTERS = ("ground", "min_range", "max_range")
 _FILES_AT_ONCE, _JUDGED, _MOST_WARNINGS = 128, 9, 5
@@ -24,7 +25,7 @@ _FILES_AT_ONCE, _JUDGED, _MOST_WARNINGS = 128, 9, 5
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a file or folder of sweeps or shapes")
-    sampling.add_model(parser, "lila")
+    model_flags.add_model(parser, "lila")
     add("--input", choices=("sweeps", "objects"), help="objects are not filtered (default: judged by their shape)")
     add("--ground", choices=("regions", "plane", "keep"), help="how a sweep's ground is removed (default: the model's)")
     add("--min-range", type=float, help="metres; nearer points are missing returns (default: the model's)")

@@ -43,21 +43,21 @@ class Batches:
             turns[:, i, j], turns[:, j, i] = np.sin(angle), -np.sin(angle)
         return (factors[:, :, None] * turns).astype(np.float32)
 
-    def shapes(self, step: int, batch: int, share: slice = slice(None)) -> list[int]:
-        """Which shapes make the rows `share` of that step's batch. Every shape comes once an epoch."""
-        places = (divmod(step * batch + row, self._count) for row in range(batch)[share])
-        return [int(_epoch_order(self._seed, epoch, self._count)[place]) for epoch, place in places]
+    def shapes(self, step: int, batch: int, shard: slice = slice(None)) -> list[int]:
+        """Which shapes make the rows `shard` of that step's batch. Every shape comes once an epoch."""
+        positions = (divmod(step * batch + row, self._count) for row in range(batch)[shard])
+        return [int(_epoch_order(self._seed, epoch, self._count)[position]) for epoch, position in positions]
 
-    def draw(self, step: int, batch: int, points: int, share: slice = slice(None)) -> np.ndarray:
-        """The rows `share` of a (batch, points, 3) float32 batch; only their shapes are read.
+    def draw(self, step: int, batch: int, points: int, shard: slice = slice(None)) -> np.ndarray:
+        """The rows `shard` of a (batch, points, 3) float32 batch; only their shapes are read.
 
         A shape comes each time as a fresh subset of its points.
         """
         random = np.random.default_rng([self._seed, 2, step])
         choices, matrices = random.random((batch, 2)).tolist(), self._augmentations(random, batch)
-        rows, steps = range(batch)[share], np.arange(points)
+        rows, steps = range(batch)[shard], np.arange(points)
         drawn = np.empty((len(rows), points, 3), np.float32)
-        for out, row, index in zip(drawn, rows, self.shapes(step, batch, share), strict=True):
+        for out, row, index in zip(drawn, rows, self.shapes(step, batch, shard), strict=True):
             cloud = self._cloud(index)
             # The cloud is shuffled already, so a stride coprime to its size draws without replacement, and without
             # a sort. A cloud with too few points gives all of them and then repeats.

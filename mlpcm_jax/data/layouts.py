@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 from mlpcm_jax.data.synsets import class_name
 from mlpcm_jax.io.points import READERS
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-# Text that datasets come with, beside their shapes.
+# Files that datasets come with, beside their shapes.
 _NOT_A_SHAPE = re.compile(
     r"(readme|licen[cs]e|metadata|synsetoffset2category|.*file_?list|.*_files|.*shape_names|modelnet\d+_(train|test))"
-    r"\.(txt|csv)",
+    r"\.(txt|csv)|conditions\.npz",
     re.IGNORECASE,
 )
 

@@ -1,6 +1,7 @@
 """Shapes as TFDS datasets in ArrayRecord: our builder, and reading anyone's. TensorFlow is not needed."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import io
@@ -14,14 +15,16 @@ import numpy as np
 import tensorflow_datasets as tfds
 from filelock import FileLock
 
+from mlpcm_jax.data.config import Reading
 from mlpcm_jax.data.layouts import SPLIT_NAMES, File
-from mlpcm_jax.data.reading import Reading, Shape, read_files, report_skipped
+from mlpcm_jax.data.reading import Shape, read_files, report_skipped
 from mlpcm_jax.io.arrays import choose_key, coordinates
-from mlpcm_jax.schema import require
-from mlpcm_jax.terminal import console, progress_bar
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.terminal import console, progress_bar
 
 # TFDS holds a shard in memory while it writes it.
-_SHARD_FILES, _SHARD_BYTES = 256, 2**27
+_SHARD_FILES = 256
+_SHARD_BYTES = 2**27
 
 
 class _LocalInfo(tfds.core.DatasetInfo):
@@ -63,7 +66,7 @@ class PointClouds(tfds.core.dataset_builder.ShardBasedBuilder):
         self._files, self._how = files, how
         self.advance: Callable[[int], None] = lambda files: None
         # Any change to a source gives another config, so that nothing stale is served.
-        digest = hashlib.sha256(repr(tuple(how)).encode())
+        digest = hashlib.sha256(repr(tuple(getattr(how, field.name) for field in dataclasses.fields(Reading))).encode())
         for file in files:
             status = file.path.stat()
             digest.update(repr((file[1:], status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())

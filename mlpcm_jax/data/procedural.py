@@ -34,11 +34,11 @@ def _tube(axis: int, span: tuple[float, float], radii: tuple[float, float]) -> _
 
     def sample(random: Generator, count: int) -> np.ndarray:
         first, last = radii
-        share = random.uniform(size=count)
+        fraction = random.uniform(size=count)
         if first != last:  # Area grows with the radius.
-            share = (np.sqrt(first**2 + share * (last**2 - first**2)) - first) / (last - first)
-        radius, angle = first + share * (last - first), random.uniform(0, 2 * np.pi, count)
-        along = span[0] + share * (span[1] - span[0])
+            fraction = (np.sqrt(first**2 + fraction * (last**2 - first**2)) - first) / (last - first)
+        radius, angle = first + fraction * (last - first), random.uniform(0, 2 * np.pi, count)
+        along = span[0] + fraction * (span[1] - span[0])
         return np.roll(np.stack([along, radius * np.cos(angle), radius * np.sin(angle)], 1), axis, 1)
 
     return _Part(np.pi * sum(radii) * np.hypot(span[1] - span[0], radii[1] - radii[0]), sample)

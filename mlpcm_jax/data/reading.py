@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpcm_jax.data.config import Reading
 from mlpcm_jax.data.layouts import File
 from mlpcm_jax.io.points import read_shapes
-from mlpcm_jax.terminal import console
+from mlpcm_jax.runtime.terminal import console
 
 _FEWEST_FOR_WORKERS = 32
 
@@ -17,16 +18,6 @@ class Shape(NamedTuple):
     points: np.ndarray
     """(N, 3) in the data's units."""
     label: str = ""
-
-
-class Reading(NamedTuple):
-    """How files become clouds. `configs/base.py` explains each field."""
-
-    mesh_points: int = 15_000
-    key: str = ""
-    bin_columns: int = 0
-    min_range: float = 0
-    skip_damaged: bool = False
 
 
 def are_arrays(files: Sequence[File]) -> bool:

@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mlpcm_jax.data import layouts, procedural
-from mlpcm_jax.data.config import DataConfig
-from mlpcm_jax.data.reading import Reading, Shape, are_arrays, read_files, report_skipped
+from mlpcm_jax.data.config import DataConfig, Reading
+from mlpcm_jax.data.reading import Shape, are_arrays, read_files, report_skipped
 from mlpcm_jax.data.synsets import class_name
-from mlpcm_jax.io.storage import local_copy
-from mlpcm_jax.machine import cache_folder
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.caches import cache_folder
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.storage import local_copy
 
 _BUILTIN_VALIDATION = 64
 _MOST_HELD_OUT = 1000
@@ -59,17 +59,13 @@ def _builtin(classes: list[str], count: int, points: int) -> Splits:
     return {"train": shapes[_BUILTIN_VALIDATION:], "validation": shapes[:_BUILTIN_VALIDATION]}
 
 
-def _how(config: DataConfig) -> Reading:
-    return Reading(*(getattr(config, field) for field in Reading._fields))
-
-
 def prepare(config: DataConfig) -> Any:
     """The TFDS builder of the folder that `config` names, prepared now unless it has been."""
     from mlpcm_jax.data import prepared  # TFDS is slow to import.
 
     root = local_copy(config.path)
     data_dir = Path(config.prepared_path).expanduser() if config.prepared_path else cache_folder("datasets")
-    return prepared.prepare(root.resolve().name, layouts.scan(root, _classes(config.classes)), _how(config), data_dir)
+    return prepared.prepare(root.resolve().name, layouts.scan(root, _classes(config.classes)), config, data_dir)
 
 
 def _from_tfds(config: DataConfig, already_prepared: bool) -> tuple[Splits, int]:
@@ -106,7 +102,7 @@ def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
         return _from_tfds(config, already_prepared=False)
     skipped: list[str] = []
     splits: Splits = {
-        split: list(read_files([file for file in files if file.split == split], _how(config), skipped))
+        split: list(read_files([file for file in files if file.split == split], config, skipped))
         for split in dict.fromkeys(file.split for file in files)
     }
     report_skipped(skipped)
@@ -119,7 +115,7 @@ def _drive(name: str) -> str:
 
 
 def _held_out(shapes: Sequence[Shape], config: DataConfig, seed: int) -> np.ndarray:
-    """(len(shapes),) bool. Neighbouring sweeps are nearly alike, so a drive goes whole to one side."""
+    """(len(shapes),) bool. Neighbouring sweeps are nearly alike, so all of a drive goes to one side."""
     random = np.random.default_rng([seed, 3])
     wanted = min(int(config.validation_share * len(shapes)), _MOST_HELD_OUT)
     if config.hold_out == "shapes":
@@ -147,7 +143,7 @@ def load(config: DataConfig, points: int, seed: int, change: Callable[[Shape], S
     else:
         held = _held_out(train, config, seed)
         validation, train = (_Lazy(train.__getitem__, np.flatnonzero(part).tolist()) for part in (held, ~held))
-        source = f"{'whole drives ' if config.hold_out == 'drives' else ''}held out with seed {seed}"
+        source = f"{'entire drives ' if config.hold_out == 'drives' else ''}held out with seed {seed}"
     if change:
         train, validation = (
             _Lazy(lambda i, shapes=shapes: change(shapes[i]), range(len(shapes)))  # type: ignore[misc]

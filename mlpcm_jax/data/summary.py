@@ -6,11 +6,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mlpcm_jax.data.normalization import Normalization, box_frame
+from mlpcm_jax.data.normalization import Kind, Normalization
 from mlpcm_jax.data.reading import Shape
-from mlpcm_jax.schema import require
+from mlpcm_jax.geometry.frames import box_frame
+from mlpcm_jax.runtime.checks import require
 
-_MOST_SIZE_SPREAD = 3
+_MOST_SIZE_RATIO = 3  # Between a large and a small shape that share a frame.
+_SAME_CENTRE = 0.1  # How far apart two frames may lie and count as one, in units of their scale.
+_SAME_SCALE = 1.1  # And the ratio of their scales.
 
 
 class Summary(NamedTuple):
@@ -22,6 +25,7 @@ class Summary(NamedTuple):
     box_centres: np.ndarray
     box_scales: np.ndarray
     labels: np.ndarray
+    names: np.ndarray
     digest: str
     """Changes whenever the points do."""
 
@@ -33,20 +37,34 @@ class Summary(NamedTuple):
             digest.update(axes.data)
             box = box_frame(axes.T)
             moments = axes.mean(1), axes.var(1).mean()
-            rows.append((len(shape.points), *moments, box.centre[0], box.scale.item(), shape.label))
-        sizes, means, variances, centres, scales, labels = map(np.array, zip(*rows, strict=True))
-        return cls(sizes, means, variances, centres, scales, labels, digest.hexdigest())
+            rows.append((len(shape.points), *moments, box.centre[0], box.scale.item(), shape.label, shape.name))
+        sizes, means, variances, centres, scales, labels, names = map(np.array, zip(*rows, strict=True))
+        return cls(sizes, means, variances, centres, scales, labels, names, digest.hexdigest())
 
-    def normalization(self, kind: Literal["auto", "global", "per_shape", "sphere"]) -> Normalization:
-        """Under "auto", shapes share one frame unless their sizes or places differ too much to learn in it."""
+    def _alike(self) -> bool:
+        """Whether the shapes' sizes and positions differ little enough to learn them in one frame."""
+        centre, scale = np.median(self.box_centres, 0), np.median(self.box_scales)
+        small, large = np.quantile(self.box_scales, [0.1, 0.9])
+        farthest = np.linalg.norm(self.box_centres - centre, axis=1).max()
+        return large <= _MOST_SIZE_RATIO * small and max(self.box_scales.max(), 2 * farthest) <= 4 * scale
+
+    def normalization(self, kind: Kind | Literal["auto"]) -> Normalization:
         require(self.variances.any(), "every training shape is a single point")
-        centre, scale = np.median(self.box_centres, 0), float(np.median(self.box_scales))
         if kind == "auto":
-            small, large = np.quantile(self.box_scales, [0.1, 0.9])
-            farthest = np.linalg.norm(self.box_centres - centre, axis=1).max()
-            alike = large <= _MOST_SIZE_SPREAD * small and max(self.box_scales.max(), 2 * farthest) <= 4 * scale
-            kind = "global" if alike else "per_shape"
+            kind = "global" if self._alike() else "per_shape"
         if kind == "global":
-            centre = self.means.mean(0)
-            scale = float(np.sqrt(self.variances.mean() + self.means.var(0).mean()))
-        return Normalization(kind, tuple(centre.tolist()), scale)
+            centre, scale = self.means.mean(0), np.sqrt(self.variances.mean() + self.means.var(0).mean())
+        elif kind == "moments":
+            centre, scale = np.median(self.means, 0), np.sqrt(np.median(self.variances))
+        else:
+            centre, scale = np.median(self.box_centres, 0), np.median(self.box_scales)
+        return Normalization(kind, tuple(centre.tolist()), float(scale))
+
+    def normalization_like(self, trained: Normalization) -> Normalization:
+        """What makes these shapes look, to a network, as those did that it was `trained` with."""
+        own = self.normalization(trained.kind)
+        shift, ratio = np.linalg.norm(np.subtract(own.centre, trained.centre)) / own.scale, own.scale / trained.scale
+        if shift < _SAME_CENTRE and 1 / _SAME_SCALE < ratio < _SAME_SCALE:
+            return trained
+        # A global frame gives a variance of 1, as each shape's own moments do.
+        return self.normalization("moments") if trained.kind == "global" and not self._alike() else own

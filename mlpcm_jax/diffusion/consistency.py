@@ -35,25 +35,30 @@ def distillation_loss(
     intervals: int,
     power: float,
     huber: float,
+    latest: float = STEPS,
 ) -> Array:
-    """Eq. 12 on `clean` (B, ..., C), over the times STEPS · (n / intervals)ᵖ.
+    """Eq. 12 on `clean` (B, ..., C), from the time `latest` · uᵖ to that of u - 1 / intervals.
+
+    u is continuous, so that a sampler or an edit may ask the student at any time. `latest` itself, where every sample
+    starts, is drawn as often as one interval is.
 
     The distance is squared if `huber` is 0. Otherwise it is each point's pseudo-Huber distance, √(d² + c²) - c,
     under which a point torn between two surfaces picks one and does not settle between them.
     """
     time_key, noise_key = jax.random.split(key)
-    interval = jnp.ceil(intervals * stratified(time_key, len(clean)))
-    time, to = (STEPS * (n / intervals) ** power for n in (interval, interval - 1))
+    u = jnp.minimum((1 + 1 / intervals) * stratified(time_key, len(clean)), 1)
+    time, to = jnp.maximum(latest * u**power, 1), latest * jnp.maximum(u - 1 / intervals, 0) ** power
+    to = jnp.where(to < 1, 0, to)
     noisy = add_noise(clean, jax.random.normal(noise_key, clean.shape, jnp.float32), time)
     wanted = lax.stop_gradient(consistency_function(target, ODE_STEPS[solver](teacher, noisy, time, to), to))
     squared = ((consistency_function(student, noisy, time) - wanted) ** 2).sum(-1)
     return jnp.mean(jnp.sqrt(squared + huber**2) - huber if huber else squared)
 
 
-def sampling_times(steps: int, first: float, last: float) -> tuple[float, ...]:
-    """Pure noise, then times falling geometrically from `first` to `last`. A lone second step takes their middle."""
+def sampling_times(steps: int, first: float, last: float, start: float = STEPS) -> tuple[float, ...]:
+    """`start`, then times falling geometrically from `first` to `last`. A lone second step takes their middle."""
     later = [np.sqrt(first * last)] if steps == 2 else np.geomspace(first, last, steps - 1)
-    return (STEPS, *map(float, later))
+    return (start, *map(float, later))
 
 
 def sample(
@@ -68,10 +73,10 @@ def sample(
 
     From a `start`, all times shrink in proportion to its own.
     """
-    first, latest = start or (jnp.zeros((len(keys), *shape), jnp.float32), jnp.full(len(keys), STEPS, jnp.float32))
+    first, latest = start or (jnp.zeros((len(keys), *shape), jnp.float32), jnp.full(len(keys), times[0], jnp.float32))
 
     def step(clean: Array, i: Array) -> Array:
-        time = jnp.asarray(np.divide(times, STEPS), jnp.float32)[i] * latest
+        time = jnp.asarray(np.divide(times, times[0]), jnp.float32)[i] * latest
         time = jnp.where(time < 1, 0, time)
         return consistency_function(student, add_noise(clean, normal(keys, shape, i), time), time)
 

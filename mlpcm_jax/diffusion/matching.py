@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from mlpcm_jax.diffusion.schedule import Denoiser, add_noise, scales, stratified
 
-_EARLIEST = 5.0
+_EARLIEST = 5.0  # The earliest time at which samples are compared.
 
 
 def matching_losses(made: Array, teacher: Denoiser, critic: Denoiser, key: Array, latest: float) -> tuple[Array, Array]:

@@ -40,6 +40,13 @@ def predict(denoiser: Denoiser, noisy: Array, time: Array) -> tuple[Array, Array
     return alpha * noisy - sigma * v, sigma * noisy + alpha * v
 
 
+def guided(conditional: Denoiser, unconditional: Denoiser, guidance: Array | None) -> Denoiser:
+    """Classifier-free guidance (Ho and Salimans 2022). None stands for 1, and saves the second pass."""
+    if guidance is None:
+        return conditional
+    return lambda noisy, time: guidance * conditional(noisy, time) + (1 - guidance) * unconditional(noisy, time)
+
+
 def normal(keys: Array, shape: tuple[int, ...], draw: int | Array = 0) -> Array:
     """(B,) keys -> (B, *shape). With a key for each shape, a sample does not depend on its batch."""
     return jax.vmap(lambda key: jax.random.normal(jax.random.fold_in(key, draw), shape, jnp.float32))(keys)
@@ -50,10 +57,12 @@ def stratified(key: Array, count: int) -> Array:
     return 1 - (jax.random.uniform(key, dtype=jnp.float32) + jnp.arange(count, dtype=jnp.float32) / count) % 1
 
 
-def denoising_loss(denoiser: Denoiser, clean: Array, key: Array, power: float, on_noise: bool = False) -> Array:
-    """The mean squared error of v, or of ε (Eq. 7), at times STEPS · uᵖ."""
+def denoising_loss(
+    denoiser: Denoiser, clean: Array, key: Array, power: float, on_noise: bool = False, latest: float = STEPS
+) -> Array:
+    """The mean squared error of v, or of ε (Eq. 7), at times `latest` · uᵖ."""
     time_key, noise_key = jax.random.split(key)
-    time = jnp.ceil(STEPS * stratified(time_key, len(clean)) ** power)
+    time = jnp.ceil(latest * stratified(time_key, len(clean)) ** power)
     noise = jax.random.normal(noise_key, clean.shape, jnp.float32)
     alpha, sigma = scales(time, clean)
     error = denoiser(add_noise(clean, noise, time), time) - (alpha * noise - sigma * clean)

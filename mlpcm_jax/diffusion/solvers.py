@@ -54,10 +54,10 @@ def sample(
     where trajectories bend.
     """
     times = jnp.asarray(STEPS * np.linspace(1, 0, steps + 1) ** (1 if solver == "ddpm" else 2), jnp.float32)
-    noise, share = normal(keys, shape), jnp.ones(len(keys), jnp.float32) if start is None else start[1] / STEPS
+    noise, scale = normal(keys, shape), jnp.ones(len(keys), jnp.float32) if start is None else start[1] / STEPS
 
     def step(noisy: Array, i: Array) -> Array:
-        time, to = share * times[i], share * times[i + 1]
+        time, to = scale * times[i], scale * times[i + 1]
         if solver == "ddpm":
             return ddpm_step(denoiser, noisy, time, to, normal(keys, shape, i + 1))
         return ODE_STEPS[solver](denoiser, noisy, time, to)

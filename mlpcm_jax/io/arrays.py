@@ -11,17 +11,16 @@ from typing import IO, Any
 import numpy as np
 
 from mlpcm_jax.io.contents import Contents, Options, check_bytes, check_complete, check_count, named_columns
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.extras import require_extra
 
 _USUAL_KEYS = ("points", "xyz", "pointcloud", "point_cloud", "vertices", "pos", "data")
 _MOST_COLUMNS = 16
 
 
 def _extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ValueError(f"this format needs the {extra} extra: uv sync --extra {extra}") from None
+    require_extra(extra, "this format")
+    return importlib.import_module(module)
 
 
 def coordinates(array: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 MOST_BYTES = 8 * 2**30
 MOST_POINTS = 500_000_000

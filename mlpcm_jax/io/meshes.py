@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, check_last_number, triangulate
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 MESH_FORMATS = ("glb", "obj", "stl", "ply")
 """Those that a mesh can be written in."""

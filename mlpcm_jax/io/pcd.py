@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mlpcm_jax.io.contents import Contents, Options, check_bytes, check_complete, check_count, check_last_number
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 
 def _decompress(body: bytes, size: int) -> bytes:

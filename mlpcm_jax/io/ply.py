@@ -15,7 +15,7 @@ from mlpcm_jax.io.contents import (
     named_columns,
     triangulate,
 )
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 _SIZED_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64", "int64", "uint64")
 _C_TYPES = ("char", "uchar", "short", "ushort", "int", "uint", "float", "double")

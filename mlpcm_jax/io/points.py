@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from mlpcm_jax.io import arrays, meshes, pcd, ply, tables
 from mlpcm_jax.io.contents import Contents, Options, check_bytes
-from mlpcm_jax.io.storage import local_copy, location, write_bytes
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.storage import local_copy, location, write_bytes
 
 READERS: dict[str, Callable[[Path, Options], Contents]] = {
     ".ply": ply.read_ply,

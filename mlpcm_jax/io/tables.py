@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, check_last_number
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 _SEPARATORS = (";", "\t", "|", ",", " ")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d[\d.,' ]*|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)

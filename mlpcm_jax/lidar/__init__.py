@@ -1,6 +1,6 @@
 """LiDAR sweeps before they meet a network. Coordinates are metres around the sensor or vehicle, with Z up."""
 
 from mlpcm_jax.lidar.ground import ground_mask
-from mlpcm_jax.lidar.sweeps import Filters, Sweep, downsample, preprocess
+from mlpcm_jax.lidar.sweeps import Filters, Sweep, preprocess
 
-__all__ = ["Filters", "Sweep", "downsample", "ground_mask", "preprocess"]
+__all__ = ["Filters", "Sweep", "ground_mask", "preprocess"]

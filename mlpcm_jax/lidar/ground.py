@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 _THICKNESS = 0.15  # Metres above the surface that still count as ground.
 _MOST_TILT = np.radians(25)

@@ -7,8 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.lidar.ground import ground_mask
-from mlpcm_jax.schema import NonNegative, require
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.settings import NonNegative
 
 
 @dataclass(frozen=True)
@@ -16,10 +18,11 @@ class Filters:
     """Ranges are in metres, and 0 turns one off."""
 
     ground: Literal["regions", "plane", "keep"] = "regions"
+    """How the ground is removed: by a plane in each of many "regions", by the paper's one "plane", or not at all."""
     min_range: NonNegative = 1.0
     """Points this near the origin are missing returns, or the vehicle itself."""
     max_range: NonNegative = 50.0
-    """The radius of the upright cylinder that is kept."""
+    """The radius of the upright cylinder that is kept. The paper tries 15 to 200."""
 
     def __post_init__(self) -> None:
         require(self.ground in ("regions", "plane", "keep"), f"ground must be regions, plane or keep: {self.ground!r}")
@@ -43,12 +46,6 @@ def looks_like_a_sweep(points: np.ndarray) -> bool:
         return False
     middle, far = np.quantile(np.hypot(returned[:, 0], returned[:, 1]), [0.5, 0.999])
     return bool(far > 10 and far > 3 * middle and far > 2 * np.ptp(np.quantile(returned[:, 2], [0.01, 0.99])))
-
-
-def downsample(points: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
-    """(N, 3) -> (count, 3) at random, in their order. Too few points are all taken, and then repeated."""
-    rows = np.sort(np.random.default_rng(seed).choice(len(points), min(count, len(points)), replace=False))
-    return points[np.resize(rows, count)]
 
 
 def preprocess(

@@ -14,7 +14,7 @@ from mlpcm_jax.metrics import scores
 from mlpcm_jax.metrics.pairwise import Distance, Matrix, compute
 from mlpcm_jax.metrics.protocol import Protocol
 from mlpcm_jax.ops.transport import EMDKind
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 _DEFINITIONS = {
     "cd": "mean squared distance to the nearest point, each way, added",

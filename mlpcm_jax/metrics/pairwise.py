@@ -16,14 +16,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from mlpcm_jax import devices
-from mlpcm_jax.io.storage import write_bytes
-from mlpcm_jax.machine import cores
 from mlpcm_jax.ops import cpu, shapes
 from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
 from mlpcm_jax.ops.transport import emd
-from mlpcm_jax.schema import require
-from mlpcm_jax.terminal import console, progress_bar
+from mlpcm_jax.runtime import devices
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.devices import cores
+from mlpcm_jax.runtime.storage import write_bytes
+from mlpcm_jax.runtime.terminal import console, progress_bar
 
 Distance = Literal["cd", "lion", "pointflow", "exact"]
 
@@ -38,7 +38,7 @@ def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance, tree_si
     """(R, N, 3), (C, M, 3), (P, 2) -> (P,). With `tree_sizes`, N and M, the clouds are given as their trees."""
     if tree_sizes:
         on_one_device = functools.partial(cpu.module("chamfer.cpu").between_trees, sizes=tree_sizes)
-        mesh, split, whole = devices.by_rows().mesh, devices.by_rows().spec, devices.everywhere().spec
+        mesh, split, whole = devices.batch_sharded().mesh, devices.batch_sharded().spec, devices.replicated().spec
         over_pairs = jax.shard_map(
             on_one_device, mesh=mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
         )

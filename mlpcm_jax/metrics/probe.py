@@ -8,7 +8,7 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from mlpcm_jax.schema import require
+from mlpcm_jax.runtime.checks import require
 
 _PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1)
 _FOLDS, _NOISE_FLOOR = 3, 0.05

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mlpcm_jax.data.normalization import Frame, box_frame, moment_frame
-from mlpcm_jax.schema import require
+from mlpcm_jax.geometry.frames import Frame, box_frame, moment_frame
+from mlpcm_jax.runtime.checks import require
 
 Protocol = Literal["lion", "pvd"]
 

@@ -19,7 +19,6 @@ from typing import Any, Literal, get_args
 import jax
 import numpy as np
 from jax import Array, lax
-from jax._src.config import _check_vma
 
 from mlpcm_jax.ops.batching import merging_vmap
 
@@ -53,8 +52,10 @@ def passes(name: str, trial: Callable[[], None]) -> bool:
 def vary_like_arguments(kernel: Callable[..., Any], *arrays: Array) -> Any:
     """Inside a caller's `shard_map`, says over which mesh axes the result varies, which a kernel cannot tell."""
     varying = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
-    with _check_vma(False):
-        result = kernel(*arrays)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes:  # A `shard_map` over no further axis is the public way to turn the check off.
+        kernel = jax.shard_map(kernel, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    result = kernel(*arrays)
     return lax.pcast(result, tuple(varying), to="varying") if varying else result
 
 

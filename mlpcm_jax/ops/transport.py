@@ -13,12 +13,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from mlpcm_jax.kernels.pair_reduce.terms import PULL, SETTLE, affinity
-from mlpcm_jax.machine import cores
 from mlpcm_jax.ops import cpu, shapes
 from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.chamfer_distance import safe_root
 from mlpcm_jax.ops.dispatch import Implementation, Kernel
 from mlpcm_jax.ops.rows import gather, is_finite, within
+from mlpcm_jax.runtime.devices import cores
 
 EMDKind = Literal["lion", "pointflow", "exact"]
 

@@ -1,1 +1,1 @@
-"""One training loop, and the stages that it runs."""
+"""The loop, checkpoints and logs for any `Stage`. It imports no model."""

@@ -9,9 +9,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from mlpcm_jax import devices
-from mlpcm_jax.io.storage import is_remote
-from mlpcm_jax.terminal import console
+from mlpcm_jax.runtime import devices
+from mlpcm_jax.runtime.storage import is_remote
+from mlpcm_jax.runtime.terminal import console
 from mlpcm_jax.training.step import State
 
 
@@ -69,7 +69,7 @@ class Checkpoints(contextlib.AbstractContextManager):
     def restore(self, shapes: State) -> State | None:
         """The newest sound checkpoint, on every device however many wrote it, or None if there are none."""
         like = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=devices.everywhere()), shapes
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=devices.replicated()), shapes
         )
         steps = sorted(self._manager.all_steps(), reverse=True)
         for newer, step in enumerate(steps):

@@ -1,120 +1,81 @@
-"""The settings of a training run. `configs/base.py` explains each one."""
+"""The settings that every training run has."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from mlpcm_jax import schema
 from mlpcm_jax.data.config import DataConfig
-from mlpcm_jax.models.config import ModelConfig
-from mlpcm_jax.models.lila import LilaConfig
-from mlpcm_jax.schema import Count, Natural, NonNegative, Positive, Rate, Share
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.settings import Count, Fraction, Natural, NonNegative, Positive, Rate
 
 
 @dataclass(frozen=True)
 class StageConfig:
     steps: Count
-    batch: Count
-    accumulate: Count
-    optimizer: Literal["adam", "muon"]
+    """Updates of the weights."""
     learning_rate: Positive
-    warmup: Natural
-    decay_share: Share
-    clip: NonNegative
-    ema: Rate
+    """At its peak."""
+    batch: Count = 128
+    """Shapes a step, over all devices."""
+    accumulate: Count = 1
+    """Parts that the batch is cut into, run one after another, to save memory."""
+    optimizer: Literal["adam", "muon"] = "adam"
+    """Either "adam", or "muon", which learns more from each step of a small network."""
+    warmup: Natural = 0
+    """Steps over which the learning rate rises."""
+    decay_share: Fraction = 0.0
+    """The last fraction of the steps, over which it falls to 0."""
+    clip: NonNegative = 0.0
+    """The largest gradient norm; 0 does not clip."""
+    ema: Rate = 0.9999
+    """The decay of the average of the weights that is exported. It spans at most a tenth of the run."""
 
     def __post_init__(self) -> None:
-        schema.require(
+        require(
             self.batch % self.accumulate == 0,
             f"accumulate must divide the batch of {self.batch}, and {self.accumulate} does not",
         )
 
 
 @dataclass(frozen=True)
-class VAEConfig(StageConfig):
-    kl_weight: NonNegative
-    anneal_share: Share
-    coarse_weight: Positive
-
-
-@dataclass(frozen=True)
-class PriorConfig(StageConfig):
-    time_power: Positive
-    upper_draws: Count
-
-
-@dataclass(frozen=True)
-class DistillConfig(StageConfig):
-    solver: Literal["ddim", "heun"]
-    intervals: Count
-    time_power: Positive
-    huber: NonNegative
-    target_ema: Rate
-
-
-@dataclass(frozen=True)
-class ClassConfig(StageConfig):
-    steps: Natural
-    draws: Count = 1
-
-
-@dataclass(frozen=True)
-class RefineConfig(StageConfig):
-    steps: Natural
-    critic_factor: Positive = 1.0
-    latest: Annotated[float, ("from 5 to 1000", lambda value: 5 <= value <= 1000)] = 1000.0
-
-
-@dataclass(frozen=True)
-class AutoencoderConfig(StageConfig):
-    squared: bool
-    paired_steps: Natural
-
-
-@dataclass(frozen=True)
 class ReportConfig:
-    log_every: Count
-    checkpoints: Count
-    pictures: Natural
-    validation_shapes: Count
-
-
-# A config may leave out an optional stage. It then has no steps.
-_NO_STEPS: tuple[Any, ...] = (0, 1, 1, "adam", 1.0, 0, 0.0, 0.0, 0.0)
-_NO_CLASSES, _NO_REFINING = ClassConfig(*_NO_STEPS), RefineConfig(*_NO_STEPS)
-
-
-@dataclass(frozen=True)
-class Config:
-    seed: Natural
-    data: DataConfig
-    model: ModelConfig
-    vae: VAEConfig
-    prior: PriorConfig
-    distill: DistillConfig
-    report: ReportConfig
-    classes: ClassConfig = _NO_CLASSES
-    refine: RefineConfig = _NO_REFINING
+    log_every: Count = 100
+    """Steps that each logged value averages."""
+    checkpoints: Count = 20
+    """How many times a stage saves, evenly spaced. The last two are kept."""
+    pictures: Natural = 10
+    """How many times a stage validates and draws."""
+    validation_shapes: Count = 256
+    """The most that are scored each time."""
 
 
 @dataclass(frozen=True)
-class LilaRunConfig:
-    seed: Natural
-    data: DataConfig
-    model: LilaConfig
-    autoencoder: AutoencoderConfig
-    report: ReportConfig
-
-    def __post_init__(self) -> None:
-        kind = self.data.normalization
-        schema.require(kind == "sphere", f"data.normalization must be 'sphere' for LiLa-Net, not {kind!r}")
+class FinetuneConfig:
+    init: str = ""
+    """The model that every network starts from, as `--init` names it; "" trains from scratch."""
+    steps_factor: Positive = 0.05
+    """With `init`, the steps and warm-up of each stage are the preset's times this, unless you set them."""
+    learning_rate_factor: Positive = 0.3
+    """And likewise its learning rate."""
 
 
-AnyConfig = Config | LilaRunConfig
+@dataclass(frozen=True)
+class Origin:
+    """Tells the user's choices from a preset's, which a workdir does not follow when a later release changes them."""
+
+    preset: str = ""
+    """The preset that this config was made from."""
+    chosen: tuple[str, ...] = ()
+    """Settings that were given by name."""
 
 
-def check(settings: Any) -> Any:
-    """A `ConfigDict` or nested mapping as an `AnyConfig`. A ValueError names any misspelt or impossible setting."""
-    if isinstance(settings, AnyConfig):
-        return settings
-    values = settings.to_dict() if hasattr(settings, "to_dict") else settings
-    return schema.parse(LilaRunConfig if "autoencoder" in values else Config, values, "config")
+@dataclass(frozen=True)
+class RunConfig:
+    """Each paper adds its `model`, and a `StageConfig` under the name of each stage."""
+
+    seed: Natural = 0
+    """Of the initial weights, the batches and all noise."""
+    data: DataConfig = DataConfig()
+    model: Any = None
+    report: ReportConfig = ReportConfig()
+    finetune: FinetuneConfig = FinetuneConfig()
+    origin: Origin = Origin()

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mlpcm_jax.inference.model_file import Weights
+from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.ops import fusion
 from mlpcm_jax.training.stage import Stage
 from mlpcm_jax.training.step import State, initial_state, train_step
@@ -17,13 +17,19 @@ def step_arguments(
 ) -> tuple[State, Weights, jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
     """Shapes and shardings of the arguments of `train_step`, given those of the earlier stages' networks."""
     everywhere, by_rows = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in ((), mesh.axis_names))
-    points = jax.ShapeDtypeStruct((stage.settings.batch, stage.config.model.points, 3), jnp.float32, sharding=by_rows)
-    labels = jax.ShapeDtypeStruct((stage.settings.batch,), jnp.int32, sharding=by_rows) if stage.classes else None
+
+    def batch(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((stage.settings.batch, *shape), jnp.float32, sharding=by_rows)
 
     def replicated(tree: Weights | State) -> Any:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), tree)
 
-    return replicated(initial_state.eval_shape(stage, replicated(frozen), points)), replicated(frozen), points, labels
+    points, condition = (
+        batch(stage.config.model.points, 3),
+        batch(stage.condition_size) if stage.condition_size else None,
+    )
+    state = replicated(initial_state.eval_shape(stage, replicated(frozen), points))
+    return state, replicated(frozen), points, condition
 
 
 def gibibytes(compiled: Any) -> float:

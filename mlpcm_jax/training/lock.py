@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from etils import epath
 from filelock import FileLock, Timeout
 
-from mlpcm_jax import devices
-from mlpcm_jax.io.storage import is_remote
+from mlpcm_jax.runtime import devices
+from mlpcm_jax.runtime.storage import is_remote
 
 _BEAT_SECONDS = 10.0
 

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from etils import epath
 
-from mlpcm_jax import devices
 from mlpcm_jax.data.batches import Batches
-from mlpcm_jax.inference.model_file import Weights
-from mlpcm_jax.schema import require
-from mlpcm_jax.terminal import console
+from mlpcm_jax.io.model_file import Weights
+from mlpcm_jax.runtime import devices
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.terminal import console
 from mlpcm_jax.training.checkpoints import Checkpoints
 from mlpcm_jax.training.reporting import Reporter
 from mlpcm_jax.training.stage import Metrics, Stage
@@ -38,7 +38,7 @@ def _check_healthy(stage: Stage, state: State, last: Metrics) -> None:
         raise FloatingPointError(
             f"the {stage.name} stage stopped at step {int(state.step)}: for {int(state.skipped_in_a_row)} steps "
             f"{', '.join(broken)} were not finite. Its weights have likely grown too large: resume with a lower "
-            f"config.{stage.name}.learning_rate, or with config.{stage.name}.clip"
+            f"config.{stage.settings_name}.learning_rate, or with config.{stage.settings_name}.clip"
         )
 
 
@@ -52,16 +52,17 @@ def _log(reporter: Reporter, state: State, window: list[Metrics], started: float
 def run_stage(
     stage: Stage,
     frozen: Weights,
+    start: Weights,
     batches: Batches,
-    labels: np.ndarray,
+    conditions: np.ndarray,
     folder: epath.Path,
-    validate: Callable[[Weights], Report],
+    validate: Callable[[Stage, Weights], Report],
     stop_reason: Callable[[], int],
     profile: bool,
 ) -> Weights:
     """Trains `stage`, from its newest checkpoint in `folder` if it has one, and returns its networks.
 
-    `labels` names the class of each shape of `batches`.
+    `start` holds networks to fine-tune, and `conditions` (S, size) a row for each shape of `batches`.
     """
     settings, report, frozen = stage.settings, stage.config.report, devices.replicate(frozen)
     size, reason = (settings.batch, stage.config.model.points), 0
@@ -69,17 +70,20 @@ def run_stage(
     def batch(step: int) -> jax.Array:
         return devices.split_rows((*size, 3), functools.partial(batches.draw, step, *size))
 
-    def classes(step: int) -> jax.Array | None:
-        def rows(share: slice) -> np.ndarray:
-            return np.searchsorted(stage.classes, labels[batches.shapes(step, settings.batch, share)]).astype(np.int32)
+    def condition(step: int) -> jax.Array | None:
+        def rows(shard: slice) -> np.ndarray:
+            return conditions[batches.shapes(step, settings.batch, shard)]
 
-        return devices.split_rows((settings.batch,), rows) if stage.classes else None
+        return devices.split_rows((settings.batch, stage.condition_size), rows) if stage.condition_size else None
 
     with Checkpoints(folder / "checkpoints") as checkpoints:
         state = checkpoints.restore(initial_state.eval_shape(stage, frozen, batch(0)))
-        state = state or devices.replicate(initial_state(stage, frozen, batch(0)))
+        state = state or devices.replicate(initial_state(stage, frozen, batch(0), start))
         step = first = int(state.step)
-        require(first <= settings.steps, f"config.{stage.name}.steps is {settings.steps}, but {folder} is at {first}")
+        require(
+            first <= settings.steps,
+            f"config.{stage.settings_name}.steps is {settings.steps}, but {folder} is at {first}",
+        )
         if first:
             console.print(f"{stage.name}: resuming after step {first}")
 
@@ -89,7 +93,7 @@ def run_stage(
             while step < settings.steps and not reason:
                 if profile and devices.is_main() and step - first == _PROFILED_STEPS[0]:
                     tracing.enter_context(jax.profiler.trace(os.fspath(folder / "tensorboard")))
-                state, metrics = train_step(stage, state, frozen, batch(step), classes(step))
+                state, metrics = train_step(stage, state, frozen, batch(step), condition(step))
                 step, reason = step + 1, stop_reason()
                 window.append(metrics)
                 # The device always has work queued, but not so much that the progress bar runs ahead of it.
@@ -105,8 +109,8 @@ def run_stage(
                     _log(reporter, state, window, started)
                     window, started = [], time.perf_counter()
                 if not reason and _due(step, settings.steps, report.pictures):
-                    scores, groups = validate(jax.device_get(stage.finish(state.average, batch)))
-                    reporter.log(step, scores)
+                    scores, groups, _ = validate(stage, jax.device_get(stage.finish(state.average, batch)))
+                    reporter.log(step, {f"validation_{name}": value for name, value in scores.items()})
                     reporter.picture(step, groups)
                 # A run that may be diverging must not push out the checkpoints from before.
                 if saving and not int(state.skipped_in_a_row):

@@ -14,10 +14,10 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from mlpcm_jax import devices
 from mlpcm_jax.io import pictures
-from mlpcm_jax.io.storage import is_remote, write_bytes
-from mlpcm_jax.terminal import console, progress_bar
+from mlpcm_jax.runtime import devices
+from mlpcm_jax.runtime.storage import is_remote, write_bytes
+from mlpcm_jax.runtime.terminal import console, progress_bar
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from jax import Array
 
-from mlpcm_jax.inference.model_file import Weights
-from mlpcm_jax.training.config import AnyConfig, StageConfig
+from mlpcm_jax.io.model_file import Weights
+from mlpcm_jax.runtime import settings
+from mlpcm_jax.training.config import RunConfig, StageConfig
 from mlpcm_jax.training.validation import Report
 
 Metrics = dict[str, Array]
@@ -20,35 +21,53 @@ class Inputs(NamedTuple):
 
     points: Array
     """(B, N, 3)."""
-    labels: Any
-    """(B,) int32 places in `Stage.classes`, or None if that is empty."""
+    condition: Any
+    """(B, `Stage.condition_size`), or None if that is 0."""
     key: Array
     step: Array
     target: Weights
-    """The slow copy of the parameters, in a stage with a `target_ema`."""
+    """The target network, in a stage with a `target_ema`."""
 
 
 @dataclass(frozen=True)
-class Stage[Config: AnyConfig](ABC):
+class Stage[Config: RunConfig](ABC):
     config: Config
 
     name: ClassVar[str]
-    model_settings: ClassVar[tuple[str, ...]]
-    """The groups under `config.model` that define the networks that this stage adds."""
+    part_of: ClassVar[str] = ""
+    """A later stage that does not read this one's networks, and with which `--stage` runs it."""
 
     @property
     def settings(self) -> StageConfig:
         return getattr(self.config, self.name)
 
     @property
+    def settings_name(self) -> str:
+        return self.part_of or self.name
+
+    @property
+    @abstractmethod
+    def model_groups(self) -> tuple[str, ...]:
+        """The names under `config.model` that define the networks that this stage adds."""
+
+    def model_settings(self, model: Any) -> dict[str, Any]:
+        """Their values in `model`, by dotted name."""
+        flat = settings.flatten(model)
+        return {f"model.{name}": value for name, value in flat.items() if name.split(".")[0] in self.model_groups}
+
+    def loss_settings(self) -> dict[str, Any]:
+        """The settings that decide what this stage learns, by dotted name."""
+        return {f"{self.settings_name}.{name}": value for name, value in settings.flatten(self.settings).items()}
+
+    @property
     def target_ema(self) -> float | None:
-        """The rate of a slow copy of the parameters that the loss reads, if it has one."""
+        """The decay of a target network, a slow copy of the parameters that the loss reads, if it has one."""
         return None
 
     @property
-    def classes(self) -> tuple[str, ...]:
-        """The labels that the loss tells apart, if it reads them."""
-        return ()
+    def condition_size(self) -> int:
+        """Of each shape's condition, or 0 if the loss reads none."""
+        return 0
 
     @property
     def rate_factors(self) -> dict[str, float]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from mlpcm_jax.inference.model_file import Weights
+from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.ops import fusion
 from mlpcm_jax.training.config import StageConfig
 from mlpcm_jax.training.muon import muon
@@ -23,6 +23,7 @@ class State(NamedTuple):
     average: Weights
     """The evaluation EMA, which is what a stage exports."""
     target: Weights
+    """The target network, if the stage has one."""
     skipped: Array
     """How many steps so far had a loss or gradient that was not finite."""
     skipped_in_a_row: Array
@@ -48,8 +49,9 @@ def _key(stage: Stage, purpose: int) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def initial_state(stage: Stage, frozen: Weights, points: Array) -> State:
-    params = stage.init(frozen, points, _key(stage, 0))
+def initial_state(stage: Stage, frozen: Weights, points: Array, start: Weights | None = None) -> State:
+    """A network that `start` has begins from there."""
+    params = {name: (start or {}).get(name, new) for name, new in stage.init(frozen, points, _key(stage, 0)).items()}
     zero = jnp.zeros((), jnp.int32)
     target = {} if stage.target_ema is None else params
     return State(zero, params, _direction(stage).init(params), params, target, zero, zero)
@@ -77,11 +79,13 @@ def _loss_and_gradient(stage: Stage, state: State, frozen: Weights, batch: tuple
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def train_step(stage: Stage, state: State, frozen: Weights, points: Array, labels: Any = None) -> tuple[State, Metrics]:
+def train_step(
+    stage: Stage, state: State, frozen: Weights, points: Array, condition: Any = None
+) -> tuple[State, Metrics]:
     """One update on a batch (B, N, 3). Its randomness depends on the seed and the step alone, so resuming is exact."""
     chex.assert_shape(points, (stage.settings.batch, stage.config.model.points, 3))
     settings, key = stage.settings, jax.random.fold_in(_key(stage, 1), state.step)
-    (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, (points, labels), key)
+    (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, (points, condition), key)
     norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
     direction, optimizer = _direction(stage).update(gradient, state.optimizer, state.params)
     params = {
@@ -92,8 +96,8 @@ def train_step(stage: Stage, state: State, frozen: Weights, points: Array, label
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     params, optimizer = optax.tree.where(finite, (params, optimizer), (state.params, state.optimizer))
     # The average remembers at most a tenth of the run so far, or a short run would keep its initial weights.
-    memory = jnp.minimum(settings.ema, state.step / (state.step + 10))
-    average = optax.incremental_update(params, state.average, 1 - memory)
+    decay = jnp.minimum(settings.ema, state.step / (state.step + 10))
+    average = optax.incremental_update(params, state.average, 1 - decay)
     target = {} if stage.target_ema is None else optax.incremental_update(params, state.target, 1 - stage.target_ema)
     skipped = state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
     state = State(state.step + 1, params, optimizer, average, target, *skipped)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mlpcm_jax import devices
+from mlpcm_jax.runtime import devices
 
 _TIME_IS_UP = 1
 _STEPS_LATE = 2

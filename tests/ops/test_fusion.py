@@ -14,7 +14,7 @@ from mlpcm_jax.ops import fusion
 pytestmark = pytest.mark.skipif(jax.devices()[0].platform != "cpu", reason="only a CPU fuses")
 
 
-def check(function, *arguments, tolerance=1e-4):
+def checked(function, *arguments, tolerance=1e-4):
     lowered = jax.jit(lambda *arrays: fusion.call("auto", function, *arrays)).lower(*arguments)
     assert "mlpcm_fused" in lowered.as_text()
     found, wanted = lowered.compile()(*arguments), jax.device_get(function(*arguments))
@@ -68,7 +68,7 @@ def test_a_point_network_and_its_gradients(batch, count, width, random):
         return jnp.square(mixed[:, :, 0] + hidden).mean()
 
     weights = normal(random, 3, width), normal(random, width, width) / width**0.5, normal(random, width)
-    check(jax.value_and_grad(loss, (0, 1, 2)), weights, normal(random, batch, count, 3), normal(random, batch, width))
+    checked(jax.value_and_grad(loss, (0, 1, 2)), weights, normal(random, batch, count, 3), normal(random, batch, width))
 
 
 _STEPS = [
@@ -106,7 +106,7 @@ def test_random_programs_whose_axes_all_have_one_size(seed):
             values = (result * jax.lax.rsqrt(1 + result * result / 4), *values[:2])  # Bounded, so roundings stay small.
         return jnp.sin(values[0]).sum(), values[1]
 
-    check(jax.value_and_grad(program, (0, 1, 2), has_aux=True), *normal(random, 3, 16, 16, 16), tolerance=1e-3)
+    checked(jax.value_and_grad(program, (0, 1, 2), has_aux=True), *normal(random, 3, 16, 16, 16), tolerance=1e-3)
 
 
 def test_a_fold_is_a_scan(random):

@@ -82,7 +82,9 @@ def test_the_property_tests_pass_with_bounds_checks():
 def test_bounds_checks_catch_a_vector_that_overhangs():
     code = """
 import jax, numpy as np
-from mlpcm_jax.kernels.native import frame, lanes, loader
+from mlpcm_jax.kernels.native import frame
+from mlpcm_jax.kernels.native import lanes
+from mlpcm_jax.kernels.native import loader
 def copy(call, number, worker):
     lanes.store(frame.floats(call, 1), 0, lanes.load(frame.floats(call, 0), 0))
     return 0
@@ -109,7 +111,9 @@ def test_the_kernels_are_right_with_avx2_alone():
 def test_every_kernel_compiles_for_arm():
     code = f"""
 import llvmlite.binding as llvm
-from mlpcm_jax.kernels.native import compiler, loader, threads
+from mlpcm_jax.kernels.native import compiler
+from mlpcm_jax.kernels.native import loader
+from mlpcm_jax.kernels.native import threads
 from mlpcm_jax.ops import cpu
 llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1")
@@ -129,7 +133,8 @@ import hashlib, os
 if os.environ["WORKERS"] == "1":
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 import jax, numpy as np
-from mlpcm_jax import metrics, ops
+from mlpcm_jax import metrics
+from mlpcm_jax import ops
 from mlpcm_jax.ops import fusion
 from mlpcm_jax.kernels.native import loader
 loader.cores = lambda: int(os.environ["WORKERS"])

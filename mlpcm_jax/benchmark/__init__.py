@@ -1,1 +1,0 @@
-"""Times the library on the attached device. `mlpcm benchmark` prints the rows."""

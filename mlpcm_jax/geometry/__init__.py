@@ -1,0 +1,1 @@
+"""Clouds as shapes in space: frames, subsets and surfaces."""

@@ -1,1 +1,0 @@
-"""Trained models as users call them, their compiled graphs, and their files."""

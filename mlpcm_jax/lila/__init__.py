@@ -1,0 +1,1 @@
+"""LiLa-Net (Resino et al.): a LiDAR autoencoder."""

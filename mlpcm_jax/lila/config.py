@@ -1,0 +1,53 @@
+"""LiLa-Net's settings. The defaults are the paper's sizes and budget."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlpcm_jax.data.config import DataConfig
+from mlpcm_jax.layers import Precision
+from mlpcm_jax.lidar import Filters
+from mlpcm_jax.ops import Implementation
+from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.settings import Count, Natural, Positive, Rate
+from mlpcm_jax.training.config import RunConfig, StageConfig
+
+STAGES = ("autoencoder",)
+
+
+@dataclass(frozen=True)
+class LilaConfig:
+    points: Count = 2048
+    """Points a cloud in training."""
+    input_points: Count = 2048
+    """M: what preprocessing downsamples a sweep to."""
+    skips: Literal["ss1", "ss2", "ss3", "ss4", "none"] = "ss4"
+    """Which encoder features the decoder reads, as the paper names them. With "none" it reads the latent alone."""
+    filters: Filters = Filters()
+    precision: Precision = "auto"
+    """The type that layers compute in. "auto" is "bfloat16" on accelerators and "float32" on a CPU."""
+    implementation: Implementation = "auto"
+    """Of the operations: "auto", "cpu", "pallas" or "xla"."""
+
+
+@dataclass(frozen=True)
+class AutoencoderConfig(StageConfig):
+    steps: Count = 14_000  # 100 epochs of the paper's 4,460 sweeps.
+    learning_rate: Positive = 5e-4
+    batch: Count = 32
+    ema: Rate = 0.998
+    squared: bool = True
+    """Eq. 2's squared distances. Plain ones keep pressing on errors that are already small."""
+    paired_steps: Natural = 500
+    """Steps at the start that pull each output towards its own input point. Chamfer's loss alone can settle on a map
+    that covers the cloud but moves its mass, which EMD shows. The paper has none."""
+
+
+@dataclass(frozen=True)
+class LilaRunConfig(RunConfig):
+    data: DataConfig = DataConfig(normalization="sphere", hold_out="drives", rotate="z", mirror="y")
+    model: LilaConfig = LilaConfig()
+    autoencoder: AutoencoderConfig = AutoencoderConfig()
+
+    def __post_init__(self) -> None:
+        kind = self.data.normalization
+        require(kind == "sphere", f"data.normalization must be 'sphere' for LiLa-Net, not {kind!r}")

@@ -1,0 +1,121 @@
+"""LiLa-Net: a PointNet encoder, and a decoder of the latent and of the skipped features of each point."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mlpcm_jax import ops
+from mlpcm_jax.layers import Linear, compute_type
+from mlpcm_jax.lila.config import LilaConfig
+
+LATENT_SIZE = 1024
+STATISTICS = "batch_stats"
+_WIDTHS = (64, 128, 256)
+_SKIPS = {"ss1": (64, 128, 256), "ss2": (64,), "ss3": (128,), "ss4": (256,), "none": ()}
+_EPSILON = 1e-5
+# The decoder that reads the latent alone.
+_PATCHES = 128
+_PATCH_CHANNELS = 13  # Features of a patch, beside its centre.
+_PATCH_WIDTH = 256  # Of the layer that makes them.
+
+
+class Layer(nn.Module):
+    """A shared linear layer, BatchNorm and ReLU.
+
+    While the statistics are mutable, it normalises by the batch's own and records them. Under `jit` that is the
+    global batch, however many devices share it.
+    """
+
+    features: int
+    dtype: np.dtype
+
+    @nn.compact
+    def __call__(self, first: Array, *others: Array | None) -> Array:
+        norm = nn.BatchNorm(not self.is_mutable_collection(STATISTICS), momentum=0, epsilon=_EPSILON, dtype=self.dtype)
+        return nn.relu(norm(Linear(self.features)(first, *others)))
+
+
+class PooledLayer(nn.Module):
+    """`Layer` and the maximum over points, without a pass over its wide output for anything but that maximum.
+
+    The statistics of a linear layer follow from the mean and covariance of its narrower input. So BatchNorm folds
+    into the weights, and only the point that wins a channel has a gradient.
+    """
+
+    features: int
+
+    @nn.compact
+    def __call__(self, hidden: Array) -> Array:
+        """(B, M, C) -> (B, features) float32."""
+        size = (self.features,)
+        kernel = self.param("kernel", nn.initializers.lecun_uniform(), (hidden.shape[-1], *size), jnp.float32)
+        bias, shift = (self.param(name, nn.initializers.zeros, size, jnp.float32) for name in ("bias", "shift"))
+        scale = self.param("scale", nn.initializers.ones, size, jnp.float32)
+        mean, variance = (self.variable(STATISTICS, name, jnp.ones, size, jnp.float32) for name in ("mean", "var"))
+        training = self.is_mutable_collection(STATISTICS)
+        if training:
+            rows = hidden.reshape(-1, hidden.shape[-1])
+            centre = rows.mean(0, jnp.float32)
+            rows -= centre.astype(rows.dtype)
+            covariance = jnp.matmul(rows.T, rows, preferred_element_type=jnp.float32) / len(rows)
+            mean.value = centre @ kernel + bias
+            variance.value = jnp.maximum((kernel * (covariance @ kernel)).sum(0), 0)
+        gain = scale * jax.lax.rsqrt(variance.value + _EPSILON)
+        folded = (kernel * gain).astype(hidden.dtype)
+        if training:
+            winners = ops.gather(hidden, jnp.argmax(hidden @ folded, 1))
+            top = (winners * folded.T).sum(-1, jnp.float32)
+        else:
+            top = (hidden @ folded).max(1)
+        return nn.relu(top + (bias - mean.value) * gain + shift)
+
+
+class Patches(nn.Module):
+    """Stands in for a skip when the decoder reads the latent alone: each point's patch, and its position in it."""
+
+    @nn.compact
+    def __call__(self, latent: Array, count: int) -> tuple[Array, Array]:
+        """(B, L) -> the centre (B, count, 3) of each point's patch, and its features (B, count, ·)."""
+        hidden = nn.silu(Linear(_PATCH_WIDTH)(jax.nn.standardize(latent)))
+        patches = Linear(_PATCHES * (3 + _PATCH_CHANNELS))(hidden).reshape(len(latent), _PATCHES, -1)
+        within, patch = np.divmod(np.arange(count), _PATCHES)
+        # Multiples of the inverse plastic number and its square cover a square evenly, however many are taken.
+        position = (2 * ((0.5 + within[:, None] * np.array([0.7548777, 0.5698403])) % 1) - 1).astype(np.float32)
+        patches = patches[:, patch]
+        return patches[..., :3] / 2, jnp.dstack([patches[..., 3:], jnp.broadcast_to(position, (len(latent), count, 2))])
+
+
+class Lila(nn.Module):
+    config: LilaConfig
+
+    def setup(self) -> None:
+        dtype = compute_type(self.config.precision)
+        self.encoder = [Layer(width, dtype) for width in _WIDTHS]
+        self.pool = PooledLayer(LATENT_SIZE)
+        self.decoder = [Layer(width, dtype) for width in reversed(_WIDTHS)]
+        self.patches = Patches()
+        self.head = Linear(3, zero=self.config.skips == "none")
+
+    def __call__(self, points: Array) -> Array:
+        """(B, M, 3) in the unit sphere -> its reconstruction."""
+        return self.decode(*self.encode(points), points.shape[1])
+
+    def encode(self, points: Array) -> tuple[Array, dict[int, Array]]:
+        """(B, M, 3) -> the latent (B, 1024), and the skipped features (B, M, width) by width."""
+        hidden, skips = points, {}
+        for layer in self.encoder:
+            hidden = skips[layer.features] = layer(hidden)
+        return self.pool(hidden), {width: skips[width] for width in _SKIPS[self.config.skips]}
+
+    def decode(self, latent: Array, skips: dict[int, Array], count: int) -> Array:
+        """-> (B, count, 3). The latent is not tiled: it stays (B, 1, ·) until a layer adds a skip to it."""
+        origin = jnp.zeros(())
+        if self.config.skips == "none":
+            origin, features = self.patches(latent, count)
+            skips = {_WIDTHS[-1]: features}
+        hidden = latent[:, None].astype(compute_type(self.config.precision))
+        for layer in self.decoder:
+            hidden = layer(hidden, skips.get(layer.features))
+        return origin + self.head(hidden.astype(jnp.float32))

@@ -1,0 +1,1 @@
+"""MLPCM's Flax Linen modules."""

@@ -1,0 +1,104 @@
+"""What the stages learn, in miniature and by real optimiser steps."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import logged, stages, tiny_config
+
+import mlpcm_jax as mj
+from mlpcm_jax.data import procedural
+from mlpcm_jax.mlpcm import sampling
+from mlpcm_jax.mlpcm.networks.hierarchy import Context
+from mlpcm_jax.training.step import initial_state, train_step
+
+
+def test_the_point_voxel_network_learns(tmp_path):
+    config = tiny_config(prior__steps=150, prior__learning_rate=3e-3, report__log_every=50, data__classes="lamp")
+    config.model.latents.update(code_size=0, extra_channels=0)
+    config.model.denoiser.update(grids=(4,), down_blocks=(1,), up_blocks=(0,))
+    mj.train(config, tmp_path, "vae")
+    start, model = mj.load(tmp_path), mj.train(config, tmp_path, "prior")
+    clean = start.encode(np.stack([procedural.shape("lamp", np.random.default_rng(i), 128) for i in range(16)]))
+    noise, time = np.random.default_rng(0).normal(size=clean.points.shape).astype(np.float32), np.full(16, 200.0)
+    alpha, sigma = 0.8119, 0.5838  # At that time.
+
+    @jax.jit
+    def error(teacher):
+        v = sampling.point_denoiser(model.config, teacher, Context(clean.upper))(
+            alpha * clean.points + sigma * noise, time
+        )
+        return jnp.mean((v - (alpha * noise - sigma * clean.points)) ** 2)
+
+    teacher = model.weights["teacher"]
+    block = teacher["UNet_0"]["PointVoxelBlock_0"]
+    no_voxels = jax.tree.map(np.array, teacher)
+    for leaf in no_voxels["UNet_0"]["PointVoxelBlock_0"]["GroupNorm_1"].values():
+        leaf[:] = 0
+    assert error(teacher) < 0.8 * error(jax.tree.map(jnp.zeros_like, teacher))
+    assert error(teacher) < error(no_voxels)
+    assert np.abs(block["Conv_0"]["bias"]).max() > 1e-3  # It starts at 0, so only a gradient can have moved it.
+
+
+def test_bfloat16_stays_near_float32():
+    chair = mj.load("chair")
+    half = mj.Model(dataclasses.replace(chair.config, precision="bfloat16"), chair.normalization, chair.weights)
+    wanted, found = chair.sample(2, steps=1), half.sample(2, steps=1)
+    assert not np.array_equal(found, wanted)
+    assert (mj.ops.chamfer(found, wanted) < 0.25 * mj.ops.chamfer(*wanted)).all()
+
+
+def test_the_average_and_the_target_network_follow_their_recurrences(random):
+    vae, prior, distill = stages(tiny_config(distill__ema=0.3, distill__target_ema=0.6))
+    points, frozen = random.normal(size=(4, 128, 3)).astype(np.float32), {}
+    for stage in (vae, prior):
+        frozen |= initial_state(stage, frozen, points).params
+
+    def flat(tree):
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+    state = initial_state(distill, frozen, points)
+    average = target = flat(state.params)
+    for step in range(8):
+        state, _ = train_step(distill, state, frozen, points)
+        decay = min(0.3, step / (step + 10))
+        average = decay * average + (1 - decay) * flat(state.params)
+        target = 0.6 * target + 0.4 * flat(state.params)
+    assert np.abs(target - average).max() > 1e-4
+    np.testing.assert_allclose([flat(state.average), flat(state.target)], [average, target], atol=1e-6)
+    np.testing.assert_array_equal(flat(distill.finish(state.average, None)), flat(state.average))
+
+
+def test_the_kl_weight_rises_linearly_and_weighs_the_divergences(tmp_path):
+    config = tiny_config(vae__anneal_share=0.5, vae__kl_weight=0.04, report__log_every=1)
+    mj.train(config, tmp_path, "vae")
+    names = ("loss", "kl_weight", "kl_z0", "kl_z1", "coarse_z1", "reconstruction")
+    loss, weight, points_kl, code_kl, coarse, reconstruction = (np.array(logged(tmp_path, "vae", x)) for x in names)
+    np.testing.assert_allclose(weight, [0.01, 0.02, 0.03, 0.04, 0.04, 0.04, 0.04, 0.04], rtol=1e-6)
+    wanted = reconstruction + weight * (points_kl + code_kl) + config.vae.coarse_weight * coarse
+    np.testing.assert_allclose(loss, wanted, rtol=1e-5)
+
+
+def test_refining_brings_one_step_samples_to_the_teacher_s(tmp_path, random):
+    """Every shape is a sphere. An undistilled student's one step is their mean, a dot, which `refine` must mend."""
+    rays = random.normal(size=(16, 256, 3))
+    np.save(tmp_path / "spheres.npy", rays / np.linalg.norm(rays, axis=-1, keepdims=True))
+    config = tiny_config(
+        data__path=str(tmp_path / "spheres.npy"), data__stretch=0.0, prior__steps=600, distill__steps=1
+    )
+    config.model.latents.update(code_size=0, extra_channels=0)
+    config.model.denoiser.update(
+        dict.fromkeys(("centres", "grids", "down_blocks", "group_widths", "up_widths", "up_blocks"), ())
+    )
+    config.model.denoiser.update(head_blocks=1, frequencies=1)
+    config.refine.update(steps=600, learning_rate=1e-3, latest=600.0)
+    config.report.update(log_every=100, checkpoints=1)
+    mj.train(config, tmp_path / "run")
+    before, after = (
+        np.abs(np.linalg.norm(mj.load(tmp_path / f"run/{stage}.safetensors").sample(4, steps=1), axis=-1) - 1).mean()
+        for stage in ("distill", "refine")
+    )
+    assert after == pytest.approx(0, abs=0.15)
+    assert after < before / 4

@@ -1,0 +1,77 @@
+"""gs:// paths, against a stand-in bucket on the local disk. Orbax's own access to a bucket is not covered."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import logged, tiny_config
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+import mlpcm_jax as mj
+from mlpcm_jax.runtime import storage
+from mlpcm_jax.training import checkpoints, lock
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """The folder that holds gs://bucket."""
+
+    class Bucket(DirFileSystem):
+        protocol, cachable = ("gs", "gcs"), False
+
+        def __init__(self, **_):
+            super().__init__(str(tmp_path), LocalFileSystem(auto_mkdir=True))
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return str(path).removeprefix("gs://")
+
+    for protocol in Bucket.protocol:
+        monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, protocol, Bucket)
+    monkeypatch.setattr(type(storage.location("gs://bucket")._backend), "_get_filesystem", lambda *_: Bucket())
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.2)
+    (tmp_path / "bucket").mkdir()
+    return tmp_path / "bucket"
+
+
+def test_a_copy_follows_its_source(bucket):
+    for name in ("a", "b", "deep/c"):
+        storage.write_bytes(f"gs://bucket/data/{name}", b"1")
+    copy = storage.local_copy("gs://bucket/data")
+    untouched = (copy / "a").stat().st_ctime_ns
+    (bucket / "data/b").write_text("2")
+    shutil.rmtree(bucket / "data/deep")
+    assert storage.local_copy("gs://bucket/data/") == copy
+    assert {file.name: file.read_text() for file in copy.rglob("*") if file.is_file()} == {"a": "1", "b": "2"}
+    assert (copy / "a").stat().st_ctime_ns == untouched
+    with pytest.raises(FileNotFoundError):
+        storage.local_copy("gs://bucket/none")
+
+
+def test_a_live_lease_holds_and_an_abandoned_one_does_not(bucket):
+    workdir = storage.location("gs://bucket/run")
+    storage.write_bytes(workdir / "lock", b"left by a run that was killed")
+    with lock.holding(workdir), pytest.raises(BlockingIOError), lock.holding(workdir):
+        pass
+    assert not (bucket / "run/lock").exists()
+
+
+def test_training_from_and_into_a_bucket(bucket, monkeypatch, random):
+    def on_disk(folder):
+        assert str(folder).startswith("gs://bucket/run/")
+        return checkpoints.Checkpoints(storage.location(bucket.parent / str(folder).removeprefix("gs://")))
+
+    monkeypatch.setattr("mlpcm_jax.training.loop.Checkpoints", on_disk)
+    for i in range(4):
+        mj.io.write_points(f"gs://bucket/shapes/{i}.npy", random.normal(size=(200, 3)))
+    config = tiny_config(data__path="gs://bucket/shapes")
+    with pytest.raises(mj.Stopped):
+        mj.train(config, "gs://bucket/run", time_limit=1e-9)
+    model = mj.train(config, "gs://bucket/run")
+    np.testing.assert_array_equal(mj.load("gs://bucket/run").sample(1), model.sample(1))
+    assert logged(bucket / "run", "vae", "step") == [2, 3, 4, 6, 8]
+    assert any(bucket.glob("run/prior/tensorboard/events*"))
+    assert not Path("gs:").exists()
