@@ -1,6 +1,7 @@
 """What the backends share: the distance, and padding to whole blocks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,3 +50,26 @@ def pad_axis(array: Array, axis: int, multiple: int, value: float | None = 0) ->
 def planar(points: Array, multiple: int, value: float = 0) -> Array:
     """(B, N, C) -> (B, C, padded N). Padding with infinity adds points that are nobody's neighbour."""
     return pad_axis(points.swapaxes(1, 2), 2, multiple, value)
+
+
+def varying_like(tree: Any, *others: Any) -> Any:
+    """Marks arrays as varying over every axis of a caller's `shard_map` that any of `others` does."""
+    varying = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in others))
+
+    def spread(array: Any) -> Any:
+        missing = varying - jax.typeof(array).manual_axis_type.varying
+        return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+    return jax.tree.map(spread, tree)
+
+
+def call_varying(make: Callable[[Any], Callable[..., Any]], shapes: Any, *arrays: Any) -> Any:
+    """`make(shapes)(*arrays)`, for a kernel whose results have the `jax.ShapeDtypeStruct` of `shapes`.
+
+    A caller's `shard_map` has to be told over which mesh axes they vary, which is all that any argument does.
+    """
+    arrays, mesh = varying_like(arrays, *arrays), jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes:
+        kind, sharding = jax.typeof(arrays[0]).manual_axis_type, jax.NamedSharding(mesh, jax.P())
+        shapes = jax.tree.map(lambda shape: shape.update(sharding=sharding, manual_axis_type=kind), shapes)
+    return varying_like(make(shapes)(*arrays), *arrays)

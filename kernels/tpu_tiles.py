@@ -1,5 +1,6 @@
 """What the TPU kernels share. Indices are float32 inside them, which every generation can reduce, exactly to 2²⁴."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,17 +10,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .common import round_up, squared_distance
+from .common import call_varying, round_up, squared_distance
 
 SUBLANES, LANES = 8, 128
 NOWHERE = np.float32(2**24)
 
 
 def launch(
-    body: Callable[..., None], semantics: tuple[Literal["parallel", "arbitrary"], ...], **options: Any
+    body: Callable[..., None], semantics: tuple[Literal["parallel", "arbitrary"], ...], out_shape: Any, **options: Any
 ) -> Callable[..., Any]:
     """`semantics` says of each grid axis whether its steps are independent or accumulate."""
-    return pl.pallas_call(body, compiler_params=pltpu.CompilerParams(dimension_semantics=semantics), **options)
+    options |= {"compiler_params": pltpu.CompilerParams(dimension_semantics=semantics)}
+    return functools.partial(call_varying, lambda shapes: pl.pallas_call(body, shapes, **options), out_shape)
 
 
 def tile_size(size: int, most: int, multiple: int) -> int:

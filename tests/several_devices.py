@@ -1,6 +1,7 @@
 """Checks that need four devices. `test_sharding.py` runs each in a process of its own, as the count is set at start."""
 
 import dataclasses
+import functools
 import json
 import re
 import sys
@@ -12,7 +13,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 import numpy as np
 from conftest import checked, stages, tiny_config, tiny_lila
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AbstractDevice, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mlpcm_jax as mj
@@ -53,7 +54,18 @@ def operations(backend):
             assert not collectives(compiled)
             agrees(compiled(sharded, b))
             agrees(jax.jit(jax.vmap(run, (0, None)))(sharded, b))
-    agrees(jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data")))(sharded, b))
+    mapped = functools.partial(jax.shard_map, run, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
+    # Pallas's interpreter fails the check of varying axes, so there the real kernels are lowered under it.
+    agrees(jax.jit(mapped(check_vma=backend != "pallas"))(sharded, b))
+    if backend == "pallas":
+        assert "mosaic_gpu" in jax.jit(mapped()).trace(sharded, b).lower(lowering_platforms=("cuda",)).as_text()
+        chips = jax.sharding.AbstractMesh((4,), ("data",), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
+        clouds = jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(chips, P("data")))
+        with jax.sharding.use_abstract_mesh(chips):
+            assert (
+                "tpu_custom_call"
+                in jax.export.export(jax.jit(mapped(mesh=chips)), platforms=["tpu"])(clouds, b).mlir_module()
+            )
     agrees(jax.pmap(run, in_axes=(0, None))(a.reshape(4, 2, 70, 3), b))
 
 

@@ -47,11 +47,11 @@ def _total(distances: Vector, count: Any, squared: Any) -> Any:
 def _chamfer(frame: int, number: int, worker: int) -> int:
     """A task is a run of packets of both clouds of a pair. Each packet gets the sum of its points' distances."""
     parts, squared, stack = ints(frame, 3)[0], ints(frame, 3)[1], row_of(frame, 6, worker)
-    pair, share = number // parts, number % parts
+    pair, piece = number // parts, number % parts
     for side in range(2):
         own, tree, packets = _tree_of(frame, pair, side), _tree_of(frame, pair, 1 - side), size(frame, 4 + side, 1)
         sums = row(floats(frame, 4 + side), pair, packets)
-        for i in range(packets * share // parts, packets * (share + 1) // parts):
+        for i in range(packets * piece // parts, packets * (piece + 1) // parts):
             sums[i], finite = 0.0, own[FINITE] - i * _PACKET
             if finite > 0:
                 sums[i] = _total(_walk(tree, _packet(own, i * _PACKET), _FEW, stack, 0), finite, squared)

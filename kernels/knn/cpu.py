@@ -45,14 +45,14 @@ def _variant(name: str, lanes: int, visit: Callable[..., Vector]) -> _Variant:
     def task(frame: int, number: int, worker: int) -> int:
         """A run of the packets of one block of a cloud's queries."""
         k, parts, block_size = size(frame, 4, 2), ints(frame, 3)[0], ints(frame, 3)[1]
-        block, share, blocks = number // parts, number % parts, size(frame, 0, 0) // size(frame, 1, 0)
+        block, piece, blocks = number // parts, number % parts, size(frame, 0, 0) // size(frame, 1, 0)
         cloud, before = block // blocks, block % blocks * block_size
         count, start = minimum(block_size, size(frame, 4, 1) - before), (cloud * size(frame, 4, 1) + before) * k
         own, tree, scratch = row_of(frame, 0, block), row_of(frame, 1, cloud), row_of(frame, 6, worker)
         distances, indices = part(floats(frame, 4), start, count * k), part(ints(frame, 5), start, count * k)
         best, packets = as_longs(part(scratch, STACK_WORDS, length(scratch) - STACK_WORDS)), (count - 1) // lanes + 1
         beyond = minimum(bits_of(floats(frame, 2)[cloud]) + 1 << 32, NO_CANDIDATE)
-        for first in range(packets * share // parts * lanes, packets * (share + 1) // parts * lanes, lanes):
+        for first in range(packets * piece // parts * lanes, packets * (piece + 1) // parts * lanes, lanes):
             end = minimum(first + lanes, count)
             for slot in range(first, end):
                 at = leaf_index(own, slot >> 4, slot & 15) * k

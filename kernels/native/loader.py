@@ -26,7 +26,7 @@ from jax import Array
 from mlpcm_jax.runtime.caches import cache_folder
 from mlpcm_jax.runtime.devices import cores
 
-from ..common import KernelUnavailable
+from ..common import KernelUnavailable, call_varying
 from ..native import frame, threads
 
 Task = Callable[[int, int, int], int]
@@ -144,5 +144,5 @@ def launch(
     if any(np.dtype(array.dtype).itemsize != 4 for array in arguments):
         raise TypeError(f"{target} takes 32-bit arrays, not {[array.dtype for array in arguments]}")
     schedule = np.array([workers, *itertools.accumulate(phases)], np.int32)
-    call = jax.ffi.ffi_call(target, [jax.ShapeDtypeStruct(*result) for result in results])
-    return list(call(schedule, *arguments))
+    shapes = [jax.ShapeDtypeStruct(*result) for result in results]
+    return list(call_varying(functools.partial(jax.ffi.ffi_call, target), shapes, schedule, *arguments))

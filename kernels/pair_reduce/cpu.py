@@ -99,8 +99,8 @@ def _pair_sums(frame: int, number: int, worker: int) -> int:
         for i in range(3 * count):
             result[i] = 0.0
         return 0
-    share, leaves = (number - batch) % parts, own[0] + 15 >> 4
-    for leaf in range(leaves * share // parts, leaves * (share + 1) // parts):
+    piece, leaves = (number - batch) % parts, own[0] + 15 >> 4
+    for leaf in range(leaves * piece // parts, leaves * (piece + 1) // parts):
         query, box, zero = _coordinates(own, leaf), _leaf_box(own, leaf), splat(0.0)
         sums = zero, zero, zero
         for node in range(other[0] + 255 >> 8):

@@ -10,7 +10,10 @@ from jax.experimental import pallas as pl
 from ..common import pad_axis, round_up
 from ..tpu_tiles import LANES, SUBLANES, launch, tile_size
 
-_MOST_CELLS, _MOST_POINTS, _MOST_CHANNELS = 512, 1024, 256
+# The sides of a block.
+_MOST_CELLS = 512
+_MOST_POINTS = 1024
+_MOST_CHANNELS = 256
 
 
 def _kernel(features_ref: Any, cells_ref: Any, out_ref: Any) -> None:

@@ -15,9 +15,13 @@ from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.io.points import WRITERS, read_shape
 from mlpcm_jax.mlpcm.model import Model
 
-_GENERATED, _ANY = "generated", "any"
-_FRAMES, _MOST_SHOWN, _LAST_SEED = 21, 500_000, 2**31 - 1
-_LOW, _HIGH = np.array([40, 90, 170]), np.array([250, 170, 50])
+_GENERATED = "generated"
+_ANY = "any"
+_FRAMES = 21  # Of an interpolation.
+_MOST_SHOWN = 500_000  # Points.
+_LAST_SEED = 2**31 - 1
+_LOW = np.array([40, 90, 170])  # The colour of the lowest point.
+_HIGH = np.array([250, 170, 50])
 
 
 class Viewer:
@@ -43,11 +47,11 @@ class Viewer:
         self._steps = gui.add_slider("Steps", 1, 8, 1, 4, visible="student" in model.weights)
         self._strength: Any = gui.add_slider("Variation", 0.0, 1.0, 0.05, 0.0)
         self._variant = gui.add_number("Variation seed", 0, min=0, max=_LAST_SEED, step=1)
-        self._share: Any = gui.add_slider("Interpolation", 0.0, 1.0, 1 / (_FRAMES - 1), 0.0)
+        self._fraction: Any = gui.add_slider("Interpolation", 0.0, 1.0, 1 / (_FRAMES - 1), 0.0)
         self._towards = gui.add_number("Towards seed", 1, min=0, max=_LAST_SEED, step=1)
         self._as_mesh = gui.add_checkbox("Mesh", False)
         self._controls: list[Any] = [self._source, self._label, self._seed, self._steps, self._strength]
-        self._controls += [self._variant, self._share, self._towards, self._as_mesh]
+        self._controls += [self._variant, self._fraction, self._towards, self._as_mesh]
         for control in self._controls:
             control.on_update(self._refresh)
         gui.add_upload_button("Open a file").on_upload(self._open)
@@ -71,11 +75,11 @@ class Viewer:
             values = tuple(control.value for control in self._controls)
             if values == self._shown:
                 return
-            source, label, seed, steps, strength, variant, share, towards, as_mesh = self._shown = values
+            source, label, seed, steps, strength, variant, fraction, towards, as_mesh = self._shown = values
             self._status.content = "Working…"
             try:
                 start = (source, int(seed), int(steps), label, strength, int(variant))
-                frame, end = round(share * (_FRAMES - 1)), (int(towards), int(steps), label)
+                frame, end = round(fraction * (_FRAMES - 1)), (int(towards), int(steps), label)
                 self._status.content = self._show(
                     self._blend(start, end)[frame] if frame else self._start(*start), as_mesh
                 )
@@ -109,7 +113,7 @@ class Viewer:
                 return
         self._blend.cache_clear()
         self._source.options, self._shown = [*self._files, _GENERATED], ()
-        self._strength.value = self._share.value = 0.0
+        self._strength.value = self._fraction.value = 0.0
         self._source.value = name
         self._refresh()
 

@@ -20,11 +20,18 @@ from mlpcm_jax.io.meshes import MESH_FORMATS
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.storage import AnyPath, location, write_bytes
 
-_NEIGHBOURS, _PASSES, _SMOOTHING = 16, 2, 30
-_MOST_POINTS, _MOST_CELLS, _SPLAT_VALUES = 30_000, 224, 2**19
+_NEIGHBOURS = 16
+_PASSES = 2  # Of moving points onto their neighbours' surface.
+_SMOOTHING = 30  # Taubin's pairs of steps.
+_MOST_POINTS = 30_000
+_MOST_CELLS = 224  # Along a side of the grid.
+_SPLAT_VALUES = 2**19  # Added to it at a time.
 # Lengths, in units of the usual distance to the farthest of those neighbours.
-_CELL, _THINNEST, _WIDEST = 0.16, 0.13, 0.6
-_STRAY, _BRIDGED = 1.2, (0.4, 2.2)
+_CELL = 0.16
+_THINNEST = 0.13  # Radius of an ellipsoid.
+_WIDEST = 0.6
+_STRAY = 1.2  # A point whose third neighbour is farther is left out.
+_BRIDGED = (0.4, 2.2)  # The gaps that are bridged.
 _LEVEL = 0.31  # Of a field that is 1 on the surface.
 _PINHOLE = 7  # Cells across.
 _SMALLEST_PIECE = 0.003  # Of the largest one's volume.
@@ -90,8 +97,8 @@ def _bridges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     long = (edges.data > _BRIDGED[0]) & (edges.data < _BRIDGED[1])
     start, end = centres[edges.row[long]], centres[edges.col[long]]
     axes = np.linalg.eigh((end - start)[:, :, None] * (end - start)[:, None])[1]
-    places = np.concatenate([start + share * (end - start) for share in (0.2, 0.5, 0.8)])
-    return places, np.tile(axes / [_THINNEST, _THINNEST, _BRIDGED[0]], (3, 1, 1))
+    positions = np.concatenate([start + fraction * (end - start) for fraction in (0.2, 0.5, 0.8)])
+    return positions, np.tile(axes / [_THINNEST, _THINNEST, _BRIDGED[0]], (3, 1, 1))
 
 
 def _enclosed(air: np.ndarray) -> np.ndarray:

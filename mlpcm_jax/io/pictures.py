@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-_COLUMNS, _OVERSAMPLING = 8, 3
+_COLUMNS = 8
+_OVERSAMPLING = 3  # Pixels drawn for each one kept, along a side.
 _COLOURS = np.array([[60, 20, 95], [50, 100, 145], [35, 155, 135], [120, 205, 85], [245, 220, 45]])  # Far to near.
-_TURN, _TILT = np.radians(-55), np.radians(18)
+_TURN = np.radians(-55)  # The camera's azimuth.
+_TILT = np.radians(18)  # Its elevation.
 # Rows: right, up and towards the viewer, for shapes whose Y is up.
 _VIEW = np.array([[1, 0, 0], [0, np.cos(_TILT), -np.sin(_TILT)], [0, np.sin(_TILT), np.cos(_TILT)]]) @ np.array(
     [[np.cos(_TURN), 0, np.sin(_TURN)], [0, 1, 0], [-np.sin(_TURN), 0, np.cos(_TURN)]]

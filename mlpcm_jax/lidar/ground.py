@@ -9,12 +9,20 @@ from mlpcm_jax.runtime.checks import require
 
 _THICKNESS = 0.15  # Metres above the surface that still count as ground.
 _MOST_TILT = np.radians(25)
-_HYPOTHESES, _VOTERS = 256, 2048
-_FEWEST_POINTS, _LEAST_SHARE, _LEAST_CONTRAST, _LEAST_SPREAD = 30, 0.1, 2.0, 1.0
+_HYPOTHESES = 256  # Planes that RANSAC tries.
+_VOTERS = 2048  # Points that judge them.
+_FEWEST_POINTS = 30
+_LEAST_FRACTION = 0.1  # Of the voters, on the plane.
+_LEAST_CONTRAST = 2.0  # Their ratio to those in the layer above.
+_LEAST_SPREAD = 1.0  # Metres, across the plane's narrower direction.
 _FITTED_POINTS = 32_768
 # Regions are sectors of rings that widen with range, as the scan lines spread.
-_FIRST_RING, _RING_GROWTH, _RINGS, _SECTORS = 4.0, 1.3, 16, 48
-_KERB, _GRADE = 0.2, 0.12  # From one region to the next, ground may rise by a step and at a slope.
+_FIRST_RING = 4.0  # Metres.
+_RING_GROWTH = 1.3
+_RINGS = 16
+_SECTORS = 48
+_KERB = 0.2  # Metres by which the ground may step up from one region to the next.
+_GRADE = 0.12  # And the slope at which it may rise.
 
 
 def _dominant_plane(points: np.ndarray) -> np.ndarray | None:
@@ -35,7 +43,7 @@ def _dominant_plane(points: np.ndarray) -> np.ndarray | None:
     inliers = voters[np.abs(height) < _THICKNESS]
     # A cut through walls and cars also holds many points, but hardly more than the layer above it.
     above = np.sum(np.abs(height - 2 * _THICKNESS) < _THICKNESS)
-    if votes.max() < _LEAST_SHARE * _VOTERS or len(inliers) < _LEAST_CONTRAST * above:
+    if votes.max() < _LEAST_FRACTION * _VOTERS or len(inliers) < _LEAST_CONTRAST * above:
         return None
     if np.linalg.eigvalsh(np.cov(inliers[:, :2].T))[0] < _LEAST_SPREAD**2:
         return None

@@ -26,7 +26,7 @@ _DEFINITIONS = {
 
 
 class Scores(dict[str, float]):
-    """{1nna,cov,mmd}_{cd,emd} and jsd, with shares as fractions; and novelty, if training shapes were given."""
+    """{1nna,cov,mmd}_{cd,emd} and jsd, with percentages as fractions; and novelty, if training shapes were given."""
 
     uncertainty: dict[str, float]
     """The standard error of each score. Sets of fewer than 4 shapes have none."""

@@ -11,7 +11,8 @@ from sklearn.svm import SVC
 from mlpcm_jax.runtime.checks import require
 
 _PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1)
-_FOLDS, _NOISE_FLOOR = 3, 0.05
+_FOLDS = 3
+_NOISE_FLOOR = 0.05  # Added to each variance of the standardised features, before whitening.
 _MOST_FOR_GRAM = 12_000
 
 

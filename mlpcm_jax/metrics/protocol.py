@@ -11,9 +11,11 @@ from mlpcm_jax.runtime.checks import require
 Protocol = Literal["lion", "pvd"]
 
 _POINTS = 2048
-_PC15K_ROWS, _PVD_FIRST_ROW = 15_000, 10_000
+_PC15K_ROWS = 15_000
+_PVD_FIRST_ROW = 10_000
 _SIZE_RATIO = 1.6  # Below the factor of 2 between the two common boxes, [-1, 1] and [-0.5, 0.5].
-_USUAL_DIAGONAL, _USUAL_OFFSET = (0.5, 1.8), 0.25
+_USUAL_DIAGONAL = (0.5, 1.8)  # Of ShapeNet's boxes, under its usual normalisations.
+_USUAL_OFFSET = 0.25  # Of their centres from the origin.
 
 
 class Extent(NamedTuple):
@@ -51,7 +53,7 @@ def point_count(sets: dict[str, list[np.ndarray]], points: int | None) -> int:
     require(
         fewest >= points,
         f"point counts differ: {name}[{i}] has {fewest} points, and {points} a shape are scored. "
-        f"Scores depend on the count; set points to {fewest} or fewer to thin every shape alike",
+        f"Scores depend on the count; set points to {fewest} or fewer to subsample every shape alike",
     )
     return points
 
@@ -59,7 +61,7 @@ def point_count(sets: dict[str, list[np.ndarray]], points: int | None) -> int:
 def select(
     clouds: Sequence[np.ndarray], points: int, protocol: Protocol | None, random: np.random.Generator
 ) -> np.ndarray:
-    """(count, points, 3) float64. A `protocol` fixes the rows of PC15k files; other clouds are thinned at random.
+    """(count, points, 3) float64. A `protocol` fixes the rows of PC15k files; other clouds are subsampled at random.
 
     The leading rows of any other file might be one corner of a scan.
     """

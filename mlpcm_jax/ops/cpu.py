@@ -64,7 +64,7 @@ def kernel_or(
         results = choice.bind(*arrays, kernel=traced, otherwise=plain if implementation == "auto" else None)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    choose = merging_vmap(functools.partial(dispatch.vary_like_arguments, bind))
+    choose = merging_vmap(bind)
     if implementation == "auto" and dispatch.accelerator():
         return lax.platform_dependent(*arrays, cpu=choose, default=plain)
     return choose(*arrays)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 
-from mlpcm_jax.ops import cpu, dispatch
+from mlpcm_jax.ops import cpu
 
 choice = core.Primitive("cpu_kernel")
 choice.multiple_results = True
@@ -37,8 +37,7 @@ def _lower(context: Any, *operands: Any, kernel: Any, otherwise: Callable[..., A
             cpu.module("native.loader").load(target)
     elif not (native and cpu.loads(*targets)):
         return mlir.lower_fun(lambda *arrays: jax.tree.leaves(otherwise(*arrays)))(context, *operands)
-    run = functools.partial(dispatch.vary_like_arguments, core.jaxpr_as_fun(kernel))
-    return mlir.lower_fun(run)(context, *operands)
+    return mlir.lower_fun(core.jaxpr_as_fun(kernel))(context, *operands)
 
 
 mlir.register_lowering(choice, _lower)

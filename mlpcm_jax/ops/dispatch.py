@@ -20,6 +20,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from mlpcm_jax.kernels.common import varying_like
 from mlpcm_jax.ops.batching import merging_vmap
 
 Implementation = Literal["auto", "cpu", "pallas", "xla", "interpret_gpu", "interpret_tpu"]
@@ -49,16 +50,6 @@ def passes(name: str, trial: Callable[[], None]) -> bool:
     return True
 
 
-def vary_like_arguments(kernel: Callable[..., Any], *arrays: Array) -> Any:
-    """Inside a caller's `shard_map`, says over which mesh axes the result varies, which a kernel cannot tell."""
-    varying = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.manual_axes:  # A `shard_map` over no further axis is the public way to turn the check off.
-        kernel = jax.shard_map(kernel, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    result = kernel(*arrays)
-    return lax.pcast(result, tuple(varying), to="varying") if varying else result
-
-
 @dataclass(frozen=True)
 class Kernel:
     """The function `name` in `kernels/<folder>/{reference,gpu,tpu}.py`. Its arrays share one leading batch axis."""
@@ -81,8 +72,7 @@ class Kernel:
 
     def _run(self, implementation: Implementation, arrays: tuple[Array, ...], static: dict[str, Any]) -> Any:
         def bound(module: str, **options: Any) -> Callable[..., Any]:
-            function = functools.partial(self.backend(module), **static, **options)
-            return function if module == "reference" else functools.partial(vary_like_arguments, function)
+            return lambda *arrays: varying_like(self.backend(module)(*arrays, **static, **options), *arrays)
 
         if implementation in ("xla", "cpu") or any(array.size == 0 for array in arrays):
             return bound("reference")(*arrays)

@@ -66,16 +66,16 @@ def voxelize(
     return _voxelize(cloud, shapes.point_features(features, cloud), lengths, int(resolution), implementation)
 
 
-def _shares(points: Array, features: Array, resolution: int) -> tuple[Array, Array]:
-    """Each point's cell (B, N, 3), and its share (B, N, C) of that cell's mean.
+def _contributions(points: Array, features: Array, resolution: int) -> tuple[Array, Array]:
+    """Each point's cell (B, N, 3), and its contribution (B, N, C) to that cell's mean.
 
     Dividing at the points, not in the far larger grid, means that the grid is written once.
     """
     coordinates, finite = _grid_coordinates(points, resolution)
-    places = jnp.round(coordinates)
-    cells = _cell_number(places, resolution)
-    crowd = gather(reference.scatter_sum(finite.astype(jnp.float32), cells, resolution**3), cells)
-    return places, jnp.where(finite, features.astype(jnp.float32), 0) / jnp.maximum(crowd, 1)
+    indices = jnp.round(coordinates)
+    cells = _cell_number(indices, resolution)
+    occupancy = gather(reference.scatter_sum(finite.astype(jnp.float32), cells, resolution**3), cells)
+    return indices, jnp.where(finite, features.astype(jnp.float32), 0) / jnp.maximum(occupancy, 1)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -83,8 +83,8 @@ def _voxelize(
     points: Array, features: Array, lengths: Array | None, resolution: int, implementation: Implementation
 ) -> Array:
     def average(points: Array, features: Array, lengths: Array | None) -> Array:
-        places, shares = _shares(without_padding(points, lengths), features, resolution)
-        grid = _scatter(shares, _cell_number(places, resolution), resolution**3, implementation)
+        indices, contributions = _contributions(without_padding(points, lengths), features, resolution)
+        grid = _scatter(contributions, _cell_number(indices, resolution), resolution**3, implementation)
         return grid.astype(features.dtype).reshape(len(grid), *[resolution] * 3, features.shape[-1])
 
     return over_batch(average, points=(points, 2), features=(features, 2), lengths=(lengths, 0))
@@ -117,13 +117,13 @@ def voxelize_and_convolve(
     """`convolve` of `voxelize`, for (B, N, 3) points. The grid is mostly empty, so a CPU multiplies at the points."""
     if not _suits_a_cpu(implementation) or points.shape[1] > resolution**3:
         return convolve(_voxelize(points, features, None, resolution, implementation), kernel, implementation)
-    places, shares = _shares(points, features, resolution)
-    reached = places[:, :, None] + 1 - np.indices((3, 3, 3)).reshape(3, -1).T
+    indices, contributions = _contributions(points, features, resolution)
+    reached = indices[:, :, None] + 1 - np.indices((3, 3, 3)).reshape(3, -1).T
     # A cell number beyond the last is dropped by the scatter.
     cells = jnp.where(
         ((reached >= 0) & (reached < resolution)).all(-1), _cell_number(reached, resolution), resolution**3
     )
-    terms = jnp.einsum("bnc,kcd->bnkd", shares, kernel.reshape(27, *kernel.shape[3:]))
+    terms = jnp.einsum("bnc,kcd->bnkd", contributions, kernel.reshape(27, *kernel.shape[3:]))
     grid = reference.scatter_sum(
         terms.reshape(len(points), -1, terms.shape[-1]), cells.reshape(len(points), -1), resolution**3
     )

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.5, 3, 200
+_SECONDS = 0.5  # Spent on the calls of one row.
+_FEWEST_CALLS = 3
+_MOST_CALLS = 200
 
 
 class Row(NamedTuple):
