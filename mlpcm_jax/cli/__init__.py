@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from mlpcm_jax.cli import process
+from mlpcm_jax.runtime.caches import mend_compiled
 
 _COMMANDS = {
     "sample": "write new shapes from a model",
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
     parser = argparse.ArgumentParser(prog=f"mlpcm {command}", description=_COMMANDS[command], allow_abbrev=False)
     process.tune()
-    warnings.formatwarning = lambda message, *_, **__: f"mlpcm {command}: {message}\n"
+    warnings.formatwarning = lambda text, *_, **__: "" if mend_compiled(str(text)) else f"mlpcm {command}: {text}\n"
     try:
         importlib.import_module(f"mlpcm_jax.cli.{command}").run(parser, arguments[1:])
     except (ValueError, OSError, FloatingPointError) as error:
@@ -47,6 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             process.abandon_other_hosts(f"mlpcm {command}: interrupted")
         print(f"mlpcm {command}: {str(stop) or 'interrupted'}", file=sys.stderr)
         sys.exit(getattr(stop, "exit_code", 130))
-    except Exception:
+    except Exception as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            message = f"mlpcm {command}: out of memory; ask for fewer shapes or points, or train with a smaller batch"
+            process.abandon_other_hosts(message)
+            sys.exit(message)
         process.abandon_other_hosts(traceback.format_exc())
         raise

@@ -22,4 +22,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     )
     out.claim(sources)
     for name, file in sources.items():
-        print(f"wrote {out.write(name, surfaces.mesh(read_shape(file)).to_bytes(flags.format))}")
+        with out.trying(file):
+            content = surfaces.mesh(read_shape(file)).to_bytes(flags.format)
+            print(f"wrote {out.write(name, content)}")
+    out.finish()

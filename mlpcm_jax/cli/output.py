@@ -1,19 +1,24 @@
 """The folder that a command writes shapes to. Nothing in it is replaced unless the user says so."""
 
 import argparse
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from etils import epath
 
-import mlpcm_jax as mj
+from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.io import pictures
 from mlpcm_jax.io.meshes import MESH_FORMATS
+from mlpcm_jax.io.points import points_bytes
 from mlpcm_jax.runtime.storage import location, write_bytes
+from mlpcm_jax.runtime.terminal import progress_bar
 
-_MOST_DRAWN = 32
+_MOST_DRAWN = 32  # Shapes.
+_MOST_POINTS_DRAWN = 50_000  # Of each.
 
 
 def add_flags(parser: argparse.ArgumentParser, folder: str, *, clouds: bool = True, meshes: bool = True) -> None:
@@ -29,19 +34,43 @@ def add_flags(parser: argparse.ArgumentParser, folder: str, *, clouds: bool = Tr
 
 class Output:
     def __init__(self, flags: argparse.Namespace) -> None:
-        names = itertools.chain([flags.default_out], (f"{flags.default_out}_{n}" for n in itertools.count(2)))
-        self.folder = location(flags.out or next(name for name in names if not Path(name).exists()))
         self._flags = flags
+        self.failures: list[str] = []
+        """Why each input that was left out could not be done."""
+
+    @functools.cached_property
+    def folder(self) -> epath.Path:
+        """A default one is made on first use, which two commands that start together cannot both do."""
+        if self._flags.out:
+            return location(self._flags.out)
+        for number in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (folder := Path(self._flags.default_out + (f"_{number}" if number > 1 else ""))).mkdir()
+                break
+        return location(folder)
 
     def claim(self, names: Iterable[str]) -> None:
         """Call with every file's name before writing any."""
-        for name in () if self._flags.overwrite else names:
+        for name in names if self._flags.out and not self._flags.overwrite and self.folder.exists() else ():
             if (self.folder / name).exists():
                 raise FileExistsError(f"{self.folder / name} exists; choose another --out, or pass --overwrite")
 
     def write(self, name: str, content: bytes) -> epath.Path:
-        write_bytes(self.folder / name, content)
+        write_bytes(self.folder / name, content, replace=self._flags.overwrite)
         return self.folder / name
+
+    @contextlib.contextmanager
+    def trying(self, name: object) -> Iterator[None]:
+        """Around the work on one input, so that a bad one does not stop the others."""
+        try:
+            yield
+        except (ValueError, FileNotFoundError, IsADirectoryError) as error:
+            self.failures.append(str(error) if str(name) in str(error) else f"{name}: {error}")
+
+    def finish(self) -> None:
+        if self.failures:
+            several = len(self.failures) > 1
+            raise ValueError("\n  ".join([f"{len(self.failures):,} inputs were left out:"] * several + self.failures))
 
     def shapes(self, stem: str, count: int, shapes: Iterable[np.ndarray], given: Sequence[np.ndarray] = ()) -> None:
         """Writes `count` clouds (N, 3) as they come, their meshes if asked for, and a picture under those `given`."""
@@ -50,11 +79,16 @@ class Output:
         suffixes = [cloud_suffix, mesh_suffix] if kind else [cloud_suffix]
         self.claim(itertools.chain([f"{stem}.png"], (f"{stem}_{i:04d}{s}" for i in range(count) for s in suffixes)))
         drawn = []
-        for number, shape in enumerate(shapes):
-            mj.io.write_points(self.folder / f"{stem}_{number:04d}{cloud_suffix}", shape)
-            if kind:
-                mj.mesh(shape).save(self.folder / f"{stem}_{number:04d}{mesh_suffix}")
-            if number < _MOST_DRAWN:
-                drawn.append(shape)
+        with progress_bar() as bar:
+            for number, shape in enumerate(bar.track(shapes, count, description="shapes")):
+                path = self.write(f"{stem}_{number:04d}{cloud_suffix}", points_bytes(cloud_suffix, shape))
+                if kind:
+                    from mlpcm_jax.geometry.surfaces import mesh  # Slow to import.
+
+                    with self.trying(path):
+                        self.write(f"{stem}_{number:04d}{mesh_suffix}", mesh(shape).to_bytes(kind))
+                if number < _MOST_DRAWN:
+                    drawn.append(downsample(shape, min(len(shape), _MOST_POINTS_DRAWN)))
         picture = self.write(f"{stem}.png", pictures.draw({"given": given, "made": drawn} if given else {"": drawn}))
         print(f"wrote {count} shape{'s' * (count != 1)} to {self.folder}, and a picture to {picture}")
+        self.finish()

@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Sequence
 
 from mlpcm_jax.cli import hosts, model_flags, output
-from mlpcm_jax.runtime import devices
-from mlpcm_jax.runtime.checks import require
-from mlpcm_jax.runtime.terminal import progress_bar
+from mlpcm_jax.runtime import devices, limits
+from mlpcm_jax.runtime.checks import whole_number
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
@@ -22,7 +21,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     hosts.add_flags(parser)
     flags = parser.parse_args(arguments)
     hosts.join(flags)
-    require(flags.count >= 1, f"--count must be at least 1, not {flags.count}")
+    whole_number("--count", flags.count, 1, limits.WRITTEN_SHAPES)
 
     batches = model_flags.generator(flags).sample_batches(
         flags.count, flags.seed, points=flags.points, **model_flags.sampler_options(flags)
@@ -30,6 +29,4 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     if not devices.is_main():  # It computes its rows, and the main process writes all.
         collections.deque(batches, 0)
         return
-    with progress_bar() as bar:
-        shapes = bar.track(itertools.chain.from_iterable(batches), flags.count, description="sampling")
-        output.Output(flags).shapes(f"seed{flags.seed}", flags.count, shapes)
+    output.Output(flags).shapes(f"seed{flags.seed}", flags.count, itertools.chain.from_iterable(batches))

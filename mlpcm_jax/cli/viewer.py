@@ -12,7 +12,7 @@ import viser
 from mlpcm_jax.geometry import surfaces
 from mlpcm_jax.geometry.frames import box_frame
 from mlpcm_jax.geometry.subsets import downsample
-from mlpcm_jax.io.points import WRITERS, read_shape
+from mlpcm_jax.io.points import points_bytes, read_shape
 from mlpcm_jax.mlpcm.model import Model
 
 _GENERATED = "generated"
@@ -120,7 +120,7 @@ class Viewer:
     def _download(self, event: Any) -> None:
         with self._lock:
             try:
-                content = self._surface.to_bytes("glb") if self._surface else WRITERS[".ply"](self.cloud)
+                content = self._surface.to_bytes("glb") if self._surface else points_bytes(".ply", self.cloud)
             except ValueError as error:
                 self._status.content = f"`{error}`"
                 return

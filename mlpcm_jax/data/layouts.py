@@ -1,4 +1,4 @@
-"""Finds the shape files in a folder, with the split and class that its layout gives each."""
+"""Decides, for every command, which files of a folder are its shapes, and the split and class of each."""
 
 import csv
 import json
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from mlpcm_jax.data.duplicates import other_formats
 from mlpcm_jax.data.synsets import class_name
 from mlpcm_jax.io.points import READERS
 from mlpcm_jax.runtime.checks import require
@@ -19,9 +20,13 @@ SPLIT_NAMES = {
 # Files that datasets come with, beside their shapes.
 _NOT_A_SHAPE = re.compile(
     r"(readme|licen[cs]e|metadata|synsetoffset2category|.*file_?list|.*_files|.*shape_names|modelnet\d+_(train|test))"
-    r"\.(txt|csv)|conditions\.npz",
+    r"\.(txt|csv)|(conditions|latents)\.npz",
     re.IGNORECASE,
 )
+
+
+RECONSTRUCTION_FILES = ("scores.csv", "before_and_after.png")
+"""What `mlpcm reconstruct` writes beside its clouds."""
 
 
 class File(NamedTuple):
@@ -42,6 +47,10 @@ def _walk(root: Path) -> Iterator[Path]:
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
         below = folder.relative_to(root)
         yield from (below / name for name in sorted(names) if not name.startswith("."))
+
+
+def parse_classes(text: str) -> list[str]:
+    return [class_name(name.strip()) for name in text.split(",") if name.strip()]
 
 
 def _raise(error: OSError) -> None:
@@ -72,7 +81,21 @@ def _benchmark(root: Path, everything: list[Path]) -> tuple[list[Path], dict[Pat
         # ShapeNetPart: <synset>/points/<model>.pts, or <synset>/<model>.txt.
         owners = {path: (path.parent.parent if path.parent.name == "points" else path.parent).name for path in shapes}
         return shapes, {path: listed.get((owner, path.stem)) for path, owner in owners.items()}
-    return shapes, {}
+    shapes = _without_reconstructions(shapes, everything)
+    repeated = other_formats([root / path for path in shapes])
+    return [path for path in shapes if root / path not in repeated], {}
+
+
+def _without_reconstructions(shapes: list[Path], everything: list[Path]) -> list[Path]:
+    """A reconstruction is named after its input, as in 000017.bin.ply. They are shapes only where no others are."""
+    table, picture = RECONSTRUCTION_FILES
+    folders = {path.parent for path in everything if path.name == picture}
+    shapes = [path for path in shapes if not (path.name == table and path.parent in folders)]
+
+    def is_made(path: Path) -> bool:
+        return Path(path.stem.partition("#")[0]).suffix.lower() in READERS and not folders.isdisjoint(path.parents)
+
+    return [path for path in shapes if not is_made(path)] or shapes
 
 
 def scan(root: Path, classes: Sequence[str] = ()) -> list[File]:

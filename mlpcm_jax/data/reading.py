@@ -30,8 +30,8 @@ def _read(file: File, how: Reading) -> list[Shape] | ValueError:
         clouds = read_shapes(
             file.path, how.mesh_points, key=how.key, bin_columns=how.bin_columns, min_range=how.min_range
         )
-    except ValueError as error:
-        return error
+    except (ValueError, PermissionError, FileNotFoundError) as error:
+        return ValueError(str(error))
     return [
         Shape(file.name + (f"#{i}" if len(clouds) > 1 else ""), cloud, file.label) for i, cloud in enumerate(clouds)
     ]

@@ -43,10 +43,6 @@ class _Lazy(Sequence[Shape]):
         return self._get(self._indices[index])
 
 
-def _classes(text: str) -> list[str]:
-    return [class_name(name.strip()) for name in text.split(",") if name.strip()]
-
-
 def _builtin(classes: list[str], count: int, points: int) -> Splits:
     for name in classes:
         require(name in procedural.CLASSES, f"no built-in class is named {name!r}: {', '.join(procedural.CLASSES)}")
@@ -65,7 +61,9 @@ def prepare(config: DataConfig) -> Any:
 
     root = local_copy(config.path)
     data_dir = Path(config.prepared_path).expanduser() if config.prepared_path else cache_folder("datasets")
-    return prepared.prepare(root.resolve().name, layouts.scan(root, _classes(config.classes)), config, data_dir)
+    return prepared.prepare(
+        root.resolve().name, layouts.scan(root, layouts.parse_classes(config.classes)), config, data_dir
+    )
 
 
 def _from_tfds(config: DataConfig, already_prepared: bool) -> tuple[Splits, int]:
@@ -75,7 +73,7 @@ def _from_tfds(config: DataConfig, already_prepared: bool) -> tuple[Splits, int]
         return prepared.splits(prepare(config), "points")
     data_dir = Path(config.prepared_path).expanduser() if config.prepared_path else None
     splits, size = prepared.splits(prepared.open_prepared(config.path, data_dir), config.key)
-    if classes := _classes(config.classes):
+    if classes := layouts.parse_classes(config.classes):
         for split, shapes in splits.items():
             chosen = [i for i, shape in enumerate(shapes) if class_name(shape.label) in classes]
             splits[split] = _Lazy(shapes.__getitem__, chosen)
@@ -86,7 +84,7 @@ def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
     """The splits, and how many bytes they would take in memory if they are not there yet."""
     require(config.path, 'set --config.data.path to a folder of shapes, or to "builtin"')
     if config.path == "builtin":
-        return _builtin(_classes(config.classes), config.builtin_shapes, max(2048, 4 * points)), 0
+        return _builtin(layouts.parse_classes(config.classes), config.builtin_shapes, max(2048, 4 * points)), 0
     if config.path.startswith("tfds:"):
         return _from_tfds(config, already_prepared=True)
     root = local_copy(config.path)
@@ -94,7 +92,7 @@ def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
     if (root / "dataset_info.json").exists():
         return _from_tfds(config, already_prepared=True)
 
-    files = layouts.scan(root, _classes(config.classes))
+    files = layouts.scan(root, layouts.parse_classes(config.classes))
     if any(file.split == "validation" for file in files):
         files = [file for file in files if file.split != "test"]
     small = are_arrays(files) and sum(file.path.stat().st_size for file in files) <= config.memory_gb * 1e9
@@ -152,12 +150,22 @@ def load(config: DataConfig, points: int, seed: int, change: Callable[[Shape], S
     return Dataset(list(train) if size <= config.memory_gb * 1e9 else train, validation, source)
 
 
+def split_files(
+    path: str | os.PathLike[str], split: Literal["train", "validation"], classes: str = ""
+) -> list[layouts.File]:
+    """Of a folder with splits, the files for training, or else for validation or test. Of any other, all."""
+    files = layouts.scan(local_copy(path), layouts.parse_classes(classes))
+    for name in ("train",) if split == "train" else ("validation", "test"):
+        if chosen := [file for file in files if file.split == name]:
+            return chosen
+    named = any(part.lower() in layouts.SPLIT_NAMES for file in files for part in Path(file.name).parent.parts)
+    require(split != "train", f"{path} has no training shapes")
+    require(not named, f"{path} has training shapes alone; to score against those, name their own folder")
+    return files
+
+
 def read_set(
     path: str | os.PathLike[str], split: Literal["train", "validation"], classes: str = ""
 ) -> list[np.ndarray]:
-    """The clouds of a file or folder. Of a folder with splits, those for training, or else for validation or test."""
-    files = layouts.scan(local_copy(path), _classes(classes))
-    for name in ("train",) if split == "train" else ("validation", "test", "train"):
-        if chosen := [file for file in files if file.split == name]:
-            return [shape.points for shape in read_files(chosen, Reading(), [])]
-    raise ValueError(f"{path} has no training shapes")
+    """The clouds of `split_files`."""
+    return [shape.points for shape in read_files(split_files(path, split, classes), Reading(), [])]

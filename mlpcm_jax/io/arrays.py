@@ -1,20 +1,22 @@
-"""Binary arrays of points: NPY, NPZ, HDF5, LAS and the raw .bin of KITTI and nuScenes."""
+"""Binary arrays of points: NPY, NPZ, HDF5 and LAS."""
 
 import importlib
 import math
-import warnings
+import re
 import zipfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from mlpcm_jax.io.contents import Contents, Options, check_bytes, check_complete, check_count, named_columns
+from mlpcm_jax.io import polygons
+from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, check_expansion, named_columns
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.extras import require_extra
 
-_USUAL_KEYS = ("points", "xyz", "pointcloud", "point_cloud", "vertices", "pos", "data")
+_USUAL_KEYS = "points xyz pointcloud point_cloud vertices pos positions coords coord coordinates verts pts pc data"
+_OTHER_KEYS = re.compile(r"normals?|colou?rs?|rgba?|faces|triangles|labels?|features?|latents", re.IGNORECASE)
 _MOST_COLUMNS = 16
 
 
@@ -37,21 +39,24 @@ def coordinates(array: np.ndarray) -> np.ndarray:
     return array[..., :3]
 
 
-def _read_npy(file: IO[bytes], size: int) -> Contents:
+def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    is_first = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(file)
+
+
+def _read_npy(file: IO[bytes], size: int) -> np.ndarray:
     """Checks the header against the file's `size` before anything is allocated."""
-    format_ = np.lib.format
-    header = format_.read_array_header_1_0 if format_.read_magic(file) == (1, 0) else format_.read_array_header_2_0
-    shape, _, dtype = header(file)
+    shape, _, dtype = _npy_header(file)
     require(not dtype.hasobject, "it holds pickled objects, which are never loaded; save a plain array")
     check_count(math.prod(shape) // 3)
     check_complete(file.tell() + math.prod(shape) * dtype.itemsize, size, "bytes")
     file.seek(0)
-    return Contents(coordinates(format_.read_array(file, allow_pickle=False)))
+    return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def read_npy(path: Path, options: Options) -> Contents:
     with path.open("rb") as file:
-        return _read_npy(file, path.stat().st_size)
+        return Contents(coordinates(_read_npy(file, path.stat().st_size)))
 
 
 def choose_key(keys: Collection[str], key: str) -> str:
@@ -59,20 +64,41 @@ def choose_key(keys: Collection[str], key: str) -> str:
     if key:
         require(key in keys, f"it has no array {key!r}, only {', '.join(keys)}")
         return key
-    for usual in _USUAL_KEYS:
+    for usual in _USUAL_KEYS.split():
         if len(named := [name for name in keys if name.lower().rpartition("/")[2] == usual]) == 1:
             return named[0]
-    require(len(keys) == 1, f"it holds the arrays {', '.join(keys)}; set key to the one with the points")
-    return next(iter(keys))
+    rest = [name for name in keys if not _OTHER_KEYS.fullmatch(name.rpartition("/")[2])]
+    require(len(rest) == 1, f"it holds the arrays {', '.join(keys)}; set key to the one with the points")
+    return rest[0]
+
+
+def _of_named(shapes: dict[str, tuple[int, ...]], load: Callable[[str], np.ndarray], key: str) -> Contents:
+    """The points among named arrays: one array, with its faces if it has any, or three named x, y and z."""
+    lower = {name.lower().rpartition("/")[2]: name for name in shapes}
+    if not key and set("xyz") <= lower.keys() and len({shapes[lower[axis]] for axis in "xyz"}) == 1:
+        return Contents(coordinates(np.stack([load(lower[axis]).ravel() for axis in "xyz"], -1)))
+    key = choose_key(shapes if key else [name for name, shape in shapes.items() if len(shape) > 1] or shapes, key)
+    points, faces = coordinates(load(key)), lower.get("faces", lower.get("triangles"))
+    if faces and len(shapes[faces]) == points.ndim == 2 and "vert" in key.lower():
+        return Contents(points, polygons.triangulate(points, [load(faces)]))
+    return Contents(points)
 
 
 def read_npz(path: Path, options: Options) -> Contents:
     with zipfile.ZipFile(path) as archive:
-        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        member = members[choose_key(members, options.key)]
-        check_bytes(member.file_size)
-        with archive.open(member) as file:
-            return _read_npy(file, member.file_size)
+        members = {x.filename.removesuffix(".npy"): x for x in archive.infolist() if x.filename.endswith(".npy")}
+
+        def shape(name: str) -> tuple[int, ...]:
+            with archive.open(members[name]) as file:
+                found, _, dtype = _npy_header(file)
+                return (*found, 3) if dtype.names else found
+
+        def load(name: str) -> np.ndarray:
+            check_expansion(members[name].file_size, path.stat().st_size)
+            with archive.open(members[name]) as file:
+                return _read_npy(file, members[name].file_size)
+
+        return _of_named({name: shape(name) for name in members}, load, options.key)
 
 
 def read_hdf5(path: Path, options: Options) -> Contents:
@@ -80,15 +106,15 @@ def read_hdf5(path: Path, options: Options) -> Contents:
     with h5py.File(path, "r") as file:
         names: list[str] = []
         file.visit(names.append)
-        tables = [
-            name
-            for name in names
-            if isinstance(item := file[name], h5py.Dataset) and (item.ndim > 1 or item.dtype.names)
-        ]
-        array = file[choose_key(tables, options.key)]
-        check_count(array.size // 3)
-        check_bytes(array.nbytes)
-        return Contents(coordinates(array[()]))
+        arrays = {name: item for name in names if isinstance(item := file[name], h5py.Dataset) and item.shape}
+
+        def load(name: str) -> np.ndarray:
+            check_count(arrays[name].size // 3)
+            check_expansion(arrays[name].nbytes, path.stat().st_size)
+            return arrays[name][()]
+
+        shapes = {name: (*array.shape, 3) if array.dtype.names else array.shape for name, array in arrays.items()}
+        return _of_named(shapes, load, options.key)
 
 
 def read_las(path: Path, options: Options) -> Contents:
@@ -97,34 +123,9 @@ def read_las(path: Path, options: Options) -> Contents:
         count = check_count(header.point_count)
         if not header.are_points_compressed:
             check_complete(header.offset_to_point_data + count * header.point_format.size, path.stat().st_size, "bytes")
+        check_expansion(24 * count, path.stat().st_size)
         # Lower-case x, y and z carry the scale and offset. Chunks keep a false count from allocating.
         chunks = [np.stack([chunk.x, chunk.y, chunk.z], 1) for chunk in reader.chunk_iterator(1_000_000)]
     points = np.concatenate([np.empty((0, 3)), *chunks])
     check_complete(count, len(points), "points")
     return Contents(points)
-
-
-def read_bin(path: Path, options: Options) -> Contents:
-    size = path.stat().st_size
-    values = np.fromfile(path, "<f4")
-
-    def plausible(columns: int) -> bool:
-        """With the wrong count, coordinates slide into the intensity column, which is never negative."""
-        if size % (4 * columns):
-            return False
-        rows = values.reshape(-1, columns)
-        return not (rows[:, 3] < 0).any() and not (np.isfinite(rows[:, :3]) & (np.abs(rows[:, :3]) > 1e7)).any()
-
-    columns = options.bin_columns
-    if not columns:
-        usual, other = (5, 4) if path.name.lower().endswith(".pcd.bin") else (4, 5)
-        columns = other if not plausible(usual) and plausible(other) else usual
-        if columns == other:
-            warnings.warn(f"{path}: read as {other} floats a point, as {usual} do not fit its values", stacklevel=2)
-        require(
-            plausible(columns) or size % (4 * columns) > 0,
-            "its values fit neither KITTI's 4 floats a point nor nuScenes's 5; set bin_columns",
-        )
-    require(columns >= 3, f"bin_columns must be at least 3, not {columns}")
-    require(size % (4 * columns) == 0, f"its {size:,} bytes are not a whole number of {4 * columns}-byte points")
-    return Contents(values.reshape(-1, columns)[:, :3])

@@ -1,13 +1,17 @@
 """PCL's PCD. pypcd4 refuses the padding fields that ROS writes, and accepts cut files."""
 
+import itertools
 import re
 import struct
 from pathlib import Path
 
 import numpy as np
 
-from mlpcm_jax.io.contents import Contents, Options, check_bytes, check_complete, check_count, check_last_number
+from mlpcm_jax.io import text
+from mlpcm_jax.io.contents import Contents, Options, check_bytes, check_complete, check_count
 from mlpcm_jax.runtime.checks import require
+
+_MOST_HEADER_BYTES = 2**20
 
 
 def _decompress(body: bytes, size: int) -> bytes:
@@ -30,7 +34,8 @@ def _decompress(body: bytes, size: int) -> bytes:
 
 
 def read_pcd(path: Path, options: Options) -> Contents:
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        data = file.read(_MOST_HEADER_BYTES)
     end = re.search(rb"^DATA[ \t]+(\w+)[ \t]*\r?\n", data, re.IGNORECASE | re.MULTILINE)
     if end is None:
         raise ValueError("it is cut short, or not PCD: its header has no DATA line")
@@ -42,27 +47,29 @@ def read_pcd(path: Path, options: Options) -> Contents:
     require(len(fields) == len(sizes) == len(repeats) == len(header["type"]), "its header's lists differ in length")
     require(set("xyz") <= set(fields), f"its fields are {', '.join(fields)}, without x, y and z")
     require(set(header["type"]) <= set("fiu"), f"its types are {' '.join(header['type'])}, and PCD has F, I and U")
+    require(min(*sizes, *repeats) >= 0, "its header has a negative size")
     grid = int(header.get("width", [0])[0]) * int(header.get("height", [1])[0])
     count = check_count(max(grid, int(header.get("points", [0])[0])))
-    axes, body, storage = [fields.index(axis) for axis in "xyz"], data[end.end() :], end[1].decode().lower()
+    axes, storage = [fields.index(axis) for axis in "xyz"], end[1].decode().lower()
 
     if storage == "ascii":
-        text = body.decode("latin-1")
-        rows = [row for line in text.splitlines() if (row := line.split())]
-        check_complete(count, len(rows), "points")
-        require(len(rows) == count, f"it declares {count:,} points and has {len(rows):,}")
-        check_last_number(rows, text)
-        if rows and len(rows[0]) != sum(repeats):  # PCL leaves padding out of text.
-            repeats = [0 if name == "_" else repeat for name, repeat in zip(fields, repeats, strict=True)]
-        for number, row in enumerate(rows, 1):
-            require(len(row) == sum(repeats), f"point {number} has {len(row)} values, not {sum(repeats)}")
-        columns = np.cumsum([0, *repeats])[axes]
-        return Contents(np.array([[row[i] for i in columns] for row in rows], float).reshape(-1, 3))
+        with path.open("rb") as file:
+            file.seek(end.end())
+            rows = text.filled(text.decoded(file))
+            first = list(itertools.islice(rows, 1))
+            if first and len(first[0].split()) != sum(repeats):  # PCL leaves padding out of text.
+                repeats = [0 if name == "_" else repeat for name, repeat in zip(fields, repeats, strict=True)]
+            require(not first or len(first[0].split()) == sum(repeats), f"its points do not have {sum(repeats)} values")
+            columns = np.cumsum([0, *repeats])[axes].tolist()
+            points = text.declared_points(rows := itertools.chain(first, rows), count, columns, sum(repeats))
+            require(next(rows, None) is None, f"it declares {count:,} points and has more")
+        return Contents(points)
 
     require(storage in ("binary", "binary_compressed"), f"its data is stored as {storage}")
     *offsets, stride = np.cumsum([0, *np.multiply(sizes, repeats)]).tolist()
     check_bytes(count * stride)
     by_field = storage == "binary_compressed"  # Compressed data lies field by field, not point by point.
+    body = path.read_bytes()[end.end() :]
     body = _decompress(body, count * stride) if by_field else body
     check_complete(count * stride, len(body), "bytes of data")
 

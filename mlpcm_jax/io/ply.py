@@ -1,29 +1,25 @@
 """PLY. trimesh refuses CR line ends, blank lines and binary meshes that mix polygon sizes, and accepts cut files."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mlpcm_jax.io.contents import (
-    Contents,
-    Options,
-    check_complete,
-    check_count,
-    check_last_number,
-    named_columns,
-    triangulate,
-)
+from mlpcm_jax.io import polygons, text
+from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, named_columns
 from mlpcm_jax.runtime.checks import require
 
 _SIZED_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64", "int64", "uint64")
 _C_TYPES = ("char", "uchar", "short", "ushort", "int", "uint", "float", "double")
+_OTHER_TYPES = {"bool": "u1", "half": "f2", "float16": "f2", "long": "i8", "ulong": "u8"}  # Not in the standard.
 _TYPES = {
     name: np.dtype(sized)
     for names in (_SIZED_TYPES, _C_TYPES)
     for name, sized in zip(names, _SIZED_TYPES, strict=False)
-}
+} | {name: np.dtype(kind) for name, kind in _OTHER_TYPES.items()}
+_MOST_HEADER_BYTES = 2**24
 _ORDERS: dict[str, Literal["=", "<", ">"]] = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 
 
@@ -52,7 +48,8 @@ def _header(data: bytes) -> tuple[bool, list[_Element], int]:
             case ["element", name, rows]:
                 elements.append(_Element(name, check_count(int(rows)), {}))
             case ["property", "list", *types, name] | ["property", *types, name] if elements:
-                require(set(types) <= _TYPES.keys(), f"it has an unknown type in {line!r}")
+                require(name not in elements[-1].properties, f"it declares {name} twice")
+                require(set(types) <= _TYPES.keys() and 0 < len(types) < 3, f"it has an unknown type in {line!r}")
                 elements[-1].properties[name] = [_TYPES[kind].newbyteorder(order) for kind in types]
     return order == "=", elements, end.end()
 
@@ -66,7 +63,9 @@ def _binary_row_type(element: _Element, data: bytes, offset: int) -> np.dtype:
         else:
             at = offset + np.dtype(fields).itemsize
             check_complete(at + types[0].itemsize, len(data), "bytes")
-            fields += [(f"{name} length", types[0]), (name, types[1], (int(np.frombuffer(data, types[0], 1, at)[0]),))]
+            length = int(np.frombuffer(data, types[0], 1, at)[0])
+            check_complete(at + length * types[1].itemsize, len(data), "bytes")
+            fields += [(f"{name} length", types[0]), (name, types[1], (length,))]
     return np.dtype(fields)
 
 
@@ -79,54 +78,71 @@ def _binary_runs(element: _Element, data: bytes, offset: int) -> tuple[list[np.n
         check_complete(offset + row_type.itemsize * (1 if lengths else left), len(data), "bytes")
         run = np.frombuffer(data, row_type, min(left, window, (len(data) - offset) // row_type.itemsize), offset)
         for name in lengths:
-            run = run[: np.append(run[name] != run[name][0], True).argmax()]
+            run = run[: max(1, int(np.append(run[name] != run[name][0], True).argmax()))]
         runs.append(run)
         offset, left, window = offset + run.nbytes, left - len(run), 4 * len(run)
     return runs, offset
 
 
-def _text_fields(element: _Element, rows: list[list[str]]) -> dict[str, list]:
+def _text_fields(element: _Element, lines: list[str]) -> dict[str, list]:
     fields: dict[str, list] = {name: [] for name in element.properties}
-    for number, row in enumerate(rows, 1):
+    for row in map(str.split, lines):
         at = 0
         for name, types in element.properties.items():
             length = 1 + int(row[at]) if len(types) == 2 and at < len(row) else 1
-            if at + length > len(row):
-                raise ValueError(f"{element.name} {number} is cut short")
+            require(0 < length <= len(row) - at, f"a {element.name} is cut short")
             fields[name].append(row[at + 1 : at + length] if len(types) == 2 else row[at])
             at += length
     return fields
 
 
+def _corners(element: _Element) -> str | None:
+    """The property that lists the vertices of a face or a strip."""
+    lists = [name for name, types in element.properties.items() if len(types) == 2 and "ind" in name.lower()]
+    return lists[0] if lists and element.name in ("face", "tristrips") else None
+
+
+def _read_text(element: _Element, lines: Iterator[str]) -> list[np.ndarray]:
+    """Arrays of points (N, 3), or of corners (F, k). Text keeps all its digits, whatever type the header gives it."""
+    names, corners = [name.lower() for name in element.properties], _corners(element)
+    if element.name == "vertex":
+        require(set("xyz") <= set(names), f"its fields are {', '.join(names)}, without x, y and z")
+        axes = [names.index(axis) for axis in "xyz"]
+        if all(len(types) == 1 for types in element.properties.values()):
+            return [text.declared_points(lines, element.rows, axes, len(names))]
+    found = []
+    for block in text.blocks(lines, element.rows, f"{element.name} rows"):
+        fields = _text_fields(element, block)
+        if element.name == "vertex":
+            found.append(np.array([list(fields.values())[i] for i in axes], float).T)
+        elif corners:
+            found += polygons.by_size([*map(int, face)] for face in fields[corners])
+    return found
+
+
 def read_ply(path: Path, options: Options) -> Contents:
-    data = path.read_bytes()
-    is_text, elements, offset = _header(data)
-    if is_text:
-        text = data[offset:].decode("latin-1")
-        rows, offset = [row for line in text.splitlines() if (row := line.split())], 0
-        check_complete(sum(element.rows for element in elements), len(rows), "rows")
-        check_last_number(rows, text)
-    points, triangles = np.empty((0, 3)), None
-    for element in (element for element in elements if element.rows and element.properties):
-        corners = next((name for name in element.properties if name.startswith("vertex_ind")), None)
+    found: dict[str, list[np.ndarray]] = {"vertex": [], "face": [], "tristrips": []}
+    with path.open("rb") as file:
+        is_text, elements, start = _header(file.read(_MOST_HEADER_BYTES))
+        file.seek(start)
+        elements = [element for element in elements if element.rows and element.properties]
         if is_text:
-            fields = _text_fields(element, rows[offset : offset + element.rows])
-            offset += element.rows
-            if element.name == "vertex":  # Text keeps all its digits, whatever type the header gives it.
-                axes = {name: np.array(cells, float) for name, cells in fields.items() if name.lower() in tuple("xyz")}
-                points = named_columns(np.rec.fromarrays(list(axes.values()), names=list(axes)))
-            elif element.name == "face" and corners:
-                triangles = triangulate(fields[corners])
+            lines = text.filled(text.decoded(file))
+            for element in elements:
+                found[element.name] = _read_text(element, lines)
+            require(not next(lines, "").strip("\0\x1a"), "it has more lines than its header declares")
         else:
-            runs, offset = _binary_runs(element, data, offset)
-            if element.name == "vertex":
-                points = np.concatenate([named_columns(run) for run in runs])
-            elif element.name == "face" and corners:
-                groups = [run[corners] for run in runs]
-                triangles = np.concatenate([g if g.shape[1] == 3 else triangulate(g.tolist()) for g in groups])
-    if not is_text:
-        require(not data[offset:].strip(), f"it has {len(data) - offset:,} more bytes than its header declares")
-    return Contents(points, triangles)
+            data, offset = file.read(), 0
+            for element in elements:
+                runs, offset = _binary_runs(element, data, offset)
+                if element.name == "vertex":
+                    found["vertex"] = list(map(named_columns, runs))
+                elif corners := _corners(element):
+                    found[element.name] = [run[corners] for run in runs]
+            require(not data[offset:].strip(), f"it has {len(data) - offset:,} more bytes than its header declares")
+    points = found["vertex"][0] if len(found["vertex"]) == 1 else np.concatenate([np.empty((0, 3)), *found["vertex"]])
+    strips = [polygons.strip(row) for rows in found["tristrips"] for row in rows]
+    return Contents(points, polygons.triangulate(points, found["face"] + strips))
 
 
 def ply_bytes(points: np.ndarray) -> bytes:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlpcm_jax.io import arrays, meshes, pcd, ply, tables
+from mlpcm_jax.io import arrays, gltf, meshes, pcd, ply, raw, tables
 from mlpcm_jax.io.contents import Contents, Options, check_bytes
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.storage import local_copy, location, write_bytes
@@ -21,10 +21,10 @@ READERS: dict[str, Callable[[Path, Options], Contents]] = {
     ".obj": meshes.read_obj,
     ".off": meshes.read_off,
     ".stl": meshes.read_stl,
-    ".glb": meshes.read_glb,
+    ".glb": gltf.read_glb,
     ".npy": arrays.read_npy,
     ".npz": arrays.read_npz,
-    ".bin": arrays.read_bin,
+    ".bin": raw.read_bin,
     **dict.fromkeys((".h5", ".hdf5"), arrays.read_hdf5),
     **dict.fromkeys((".las", ".laz"), arrays.read_las),
     **dict.fromkeys((".xyz", ".pts", ".txt", ".csv", ".tsv"), tables.read_table),
@@ -35,11 +35,17 @@ READERS: dict[str, Callable[[Path, Options], Contents]] = {
 def _naming(path: Path) -> Iterator[None]:
     """Turns whatever a parser raises at a damaged file into one ValueError with the file's name."""
     try:
-        yield
-    except (FileNotFoundError, PermissionError, IsADirectoryError):
+        with np.errstate(all="ignore"):  # What is not finite is found afterwards.
+            yield
+    except (FileNotFoundError, PermissionError, IsADirectoryError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:
-        raise ValueError(f"cannot read {path}: {' '.join(str(error).split()) or type(error).__name__}") from error
+    except BaseException as error:  # A panic in the Rust of the LAZ reader is no Exception.
+        cause = " ".join(str(error).split())[:300]
+        if isinstance(error, MemoryError):
+            cause = "it does not fit in memory"
+        elif not isinstance(error, ValueError):
+            cause = f"it is damaged, or of a variant that is not read ({type(error).__name__}: {cause})"
+        raise ValueError(f"cannot read {path}: {cause}") from error
 
 
 def _contents(path: Path, options: Options) -> Contents:
@@ -49,10 +55,7 @@ def _contents(path: Path, options: Options) -> Contents:
     check_bytes(size)
     points, triangles = READERS[path.suffix.lower()](path, options)
     require(points.size > 0, "it has no points")
-    if triangles is not None and len(triangles):
-        require(0 <= triangles.min() <= triangles.max() < len(points), "a face names a vertex that it does not have")
-        return Contents(points, triangles)
-    return Contents(points)
+    return Contents(points, triangles if triangles is not None and len(triangles) else None)
 
 
 def _usable(points: np.ndarray, path: Path, min_range: float) -> np.ndarray:
@@ -77,7 +80,7 @@ def read_points(
     are not finite, or nearer the origin than `min_range`, are dropped and counted in a warning. A ValueError
     names the file and what is wrong with it.
     """
-    path = Path(path)
+    path = local_copy(path)
     with _naming(path):
         points = _contents(path, Options(key, bin_columns)).points
         require(points.ndim == 2 or len(points) == 1, f"it holds {len(points)} clouds, which read_shapes returns")
@@ -93,7 +96,7 @@ def read_shapes(
     min_range: float = 0,
 ) -> list[np.ndarray]:
     """Every (N, 3) cloud of a file, as `read_points` gives them, but with a mesh sampled by area."""
-    path = Path(path)
+    path = local_copy(path)
     with _naming(path):
         contents = _contents(path, Options(key, bin_columns))
         if contents.triangles is not None:
@@ -103,7 +106,7 @@ def read_shapes(
 
 def read_shape(path: str | os.PathLike[str]) -> np.ndarray:
     """The one (N, 3) cloud of a local or gs:// file, with a mesh sampled by area."""
-    clouds = read_shapes(local_copy(path))
+    clouds = read_shapes(path)
     require(len(clouds) == 1, f"{path} holds {len(clouds)} clouds, and this needs one")
     return clouds[0]
 
@@ -122,9 +125,27 @@ WRITERS: dict[str, Callable[[np.ndarray], bytes]] = {
 }
 
 
-def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
-    """Writes (N, 3) as binary PLY, binary PCD, NPY or XYZ text, by the extension. Doubles stay doubles."""
-    suffix, cloud = Path(path).suffix.lower(), np.asarray(points)
+def _fits_single_precision(cloud: np.ndarray) -> bool:
+    """Whether rounding moves no point by a millionth of the cloud's size, nor by half a millimetre of metres."""
+    with np.errstate(all="ignore"):
+        finite = cloud[np.isfinite(cloud).all(1)].astype(np.float64)
+        error = np.abs(finite.astype(np.float32) - finite).max(initial=0)
+    return bool(error == 0 or error <= min(1e-6 * np.ptp(finite, axis=0).max(), 5e-4))
+
+
+def points_bytes(suffix: str, points: ArrayLike) -> bytes:
+    cloud = np.asarray(points)
     require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
+    # The point types of PCL and Open3D read doubles as zeros.
+    single = np.can_cast(cloud.dtype, "f4") or (suffix in (".ply", ".pcd") and _fits_single_precision(cloud))
+    return WRITERS[suffix](cloud.astype("<f4" if single else "<f8"))
+
+
+def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
+    """Writes (N, 3) as binary PLY, binary PCD, NPY or XYZ text, by the extension.
+
+    NPY and XYZ keep every bit. PLY and PCD are single precision, unless that would lose detail, as of map coordinates.
+    """
+    suffix = Path(path).suffix.lower()
     require(suffix in WRITERS, f"cannot write {path}: the writable formats are {', '.join(WRITERS)}")
-    write_bytes(location(path), WRITERS[suffix](cloud.astype("<f4" if np.can_cast(cloud.dtype, "f4") else "<f8")))
+    write_bytes(location(path), points_bytes(suffix, points))

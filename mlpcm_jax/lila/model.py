@@ -54,7 +54,7 @@ class LilaModel(Trained[LilaConfig]):
         """(..., M, 3) -> (..., 1024). It does not depend on a cloud's position, size or order."""
         clouds = checked_clouds("points", points)
         graph = functools.partial(embed, self.config, self.weights)
-        return map_rows(graph, clouds.shape[:-2], sphere_frame(clouds).apply(clouds))
+        return map_rows(graph, clouds.shape[:-2], clouds.shape[-2], sphere_frame(clouds).apply(clouds))
 
     def embed_fn(self, weights: Weights, points: Any) -> Array:
         """`embed` as a pure function, for `jit`, `grad` and `vmap`. Pass `self.weights`, or others like them."""
@@ -67,7 +67,7 @@ class LilaModel(Trained[LilaConfig]):
         if latent is not None:
             latent = np.broadcast_to(self._checked(latent), (*clouds.shape[:-2], LATENT_SIZE))
         frame, graph = sphere_frame(clouds), functools.partial(reconstruct, self.config, self.weights)
-        return frame.undo(map_rows(graph, clouds.shape[:-2], frame.apply(clouds), latent))
+        return frame.undo(map_rows(graph, clouds.shape[:-2], clouds.shape[-2], frame.apply(clouds), latent))
 
     def frame(self, points: ArrayLike) -> Frame:
         """The centre (..., 1, 3) and radius (..., 1, 1) of clouds (..., M, 3), which their latents leave out."""
@@ -82,7 +82,7 @@ class LilaModel(Trained[LilaConfig]):
         )
         codes = self._checked(latent)
         count = whole_number("points", self.config.input_points if points is None else points, 1)
-        clouds = map_rows(functools.partial(_decode, self.config, self.weights, count), codes.shape[:-1], codes)
+        clouds = map_rows(functools.partial(_decode, self.config, self.weights, count), codes.shape[:-1], count, codes)
         return clouds if frame is None else frame.undo(clouds)
 
     @staticmethod

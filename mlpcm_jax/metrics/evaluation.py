@@ -9,12 +9,13 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from mlpcm_jax.data import sources
+from mlpcm_jax.metrics import appearance, scores
 from mlpcm_jax.metrics import protocol as protocols
-from mlpcm_jax.metrics import scores
 from mlpcm_jax.metrics.pairwise import Distance, Matrix, compute
 from mlpcm_jax.metrics.protocol import Protocol
 from mlpcm_jax.ops.transport import EMDKind
-from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime import limits
+from mlpcm_jax.runtime.checks import require, whole_number
 
 _DEFINITIONS = {
     "cd": "mean squared distance to the nearest point, each way, added",
@@ -34,6 +35,8 @@ class Scores(dict[str, float]):
     """What real training shapes score against the same reference, if they were given."""
     sides: dict[str, float]
     """1-NNA of the reference shapes and of the generated shapes alone."""
+    appearance: dict[str, dict[str, float]]
+    """The mean `whole`, `flat` and `uneven` of the "generated" shapes, and of the "reference" shapes."""
     settings: dict[str, Any]
     """Definitions, protocol, set sizes and seed."""
 
@@ -74,7 +77,7 @@ def evaluate(
     distances: Sequence[Literal["cd", "emd"]] = ("cd", "emd"),
     emd: EMDKind = "lion",
     protocol: Protocol = "lion",
-    normalization: Literal["global", "per_shape"] = "global",
+    normalization: Literal["auto", "global", "per_shape"] = "auto",
     points: int | None = None,
     seed: int = 0,
     allow_any_scale: bool = False,
@@ -90,7 +93,7 @@ def evaluate(
     for name, value, allowed in (
         ("emd", emd, get_args(EMDKind)),
         ("protocol", protocol, get_args(Protocol)),
-        ("normalization", normalization, ("global", "per_shape")),
+        ("normalization", normalization, ("auto", "global", "per_shape")),
         *(("each of distances", label, ("cd", "emd")) for label in distances),
     ):
         require(value in allowed, f"{name} must be one of {allowed}, not {value!r}")
@@ -98,6 +101,9 @@ def evaluate(
     sets = {"reference": _clouds("reference", reference, "validation")}
     if training is not None:
         sets["training"] = _clouds("training", training, "train")
+        sets["reference"] = protocols.unseen(sets["reference"], sets["training"])
+    if normalization == "auto":
+        normalization = protocols.normalization_for(sets["reference"], getattr(generated, "normalization", None))
     if hasattr(generated, "sample"):
         generated = generated.sample(len(sets["reference"]), seed=seed)
     sets["generated"] = _clouds("generated", generated, "validation")
@@ -113,10 +119,11 @@ def evaluate(
             stacklevel=2,
         )
     require(sizes.get("training", count) >= count, f"training must hold at least the {count} shapes that are scored")
-    chosen = {}
+    whole_number("the number of shapes that are scored", count, 2, limits.SCORED_SHAPES)
+    chosen, full = {}, {}
     for name, clouds in sets.items():
-        kept = clouds if name == "training" else [clouds[i] for i in _subset(len(clouds), count, random[name])]
-        chosen[name] = protocols.select(kept, points, protocol if name == "reference" else None, random[name])
+        full[name] = clouds if name == "training" else [clouds[i] for i in _subset(len(clouds), count, random[name])]
+        chosen[name] = protocols.select(full[name], points, protocol if name == "reference" else None, random[name])
     if normalization == "per_shape":
         chosen = {name: protocols.per_shape(clouds, protocol, chosen["reference"]) for name, clouds in chosen.items()}
     for name in () if allow_any_scale else chosen:
@@ -125,7 +132,12 @@ def evaluate(
     chosen = {name: frame.apply(clouds) for name, clouds in chosen.items()}
 
     kinds: dict[str, Distance] = {label: "cd" if label == "cd" else emd for label in distances}
-    result = _score(chosen, kinds, float(frame.scale), random, None if cache is None else Path(cache), progress)
+    result = _score(chosen, full, kinds, float(frame.scale), random, None if cache is None else Path(cache), progress)
+    judged = ("generated", "reference") if points >= appearance.FEWEST_POINTS else ()
+    result.appearance = {
+        name: {score: float(values.mean()) for score, values in appearance.appearance(chosen[name]).items()}
+        for name in judged
+    }
     result.settings = {
         "definitions": {label: _DEFINITIONS[kind] for label, kind in (kinds | {"jsd": "jsd"}).items()},
         "emd": emd if "emd" in kinds else None,
@@ -148,6 +160,7 @@ def _clouds(name: str, source: Any, split: Literal["train", "validation"]) -> li
 
 def _score(
     sets: dict[str, np.ndarray],
+    full: dict[str, list[np.ndarray]],
     kinds: dict[str, Distance],
     scale: float,
     random: dict[str, np.random.Generator],
@@ -181,10 +194,10 @@ def _score(
         for name in scored
     }
     nearest = {a: matrix.min(1) for (a, b, _), matrix in found.items() if b == "training"}
-    require(
-        not nearest or np.median(nearest["reference"]) > 1e-6,
-        "most reference shapes are also training shapes, so novelty and the baseline mean nothing",
-    )
+    if nearest:
+        closest = found["reference", "training", "cd"].argmin(1)
+        resampled = protocols.are_resampled(full["reference"], [full["training"][i] for i in closest])
+        require(np.median(nearest["reference"]) > 1e-6 and not resampled, protocols.SEEN)
 
     def statistic(r: np.ndarray, g: np.ndarray) -> dict[str, float]:
         values = statistics["generated"](r, g)

@@ -1,10 +1,12 @@
 """Distances between all pairs of clouds, a tile of pairs at a time, over every device."""
 
+import contextlib
 import functools
 import hashlib
 import io
 import math
 import time
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -19,8 +21,8 @@ from numpy.typing import ArrayLike
 from mlpcm_jax.ops import cpu, shapes
 from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
 from mlpcm_jax.ops.transport import emd
-from mlpcm_jax.runtime import devices
-from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime import devices, limits
+from mlpcm_jax.runtime.checks import require, whole_number
 from mlpcm_jax.runtime.devices import cores
 from mlpcm_jax.runtime.storage import write_bytes
 from mlpcm_jax.runtime.terminal import console, progress_bar
@@ -79,10 +81,14 @@ class Matrix:
                 digest.update(np.ascontiguousarray(clouds).data)
             self._name = digest.hexdigest()
             # Hosts must agree on what is left to compute, and their disks may differ.
-            self._file = cache / f"{self._name}.npy" if cache and jax.process_count() == 1 else None
+            self._file = cache / f"{self._name}.npz" if cache and jax.process_count() == 1 else None
             self.values = _remembered.get(self._name)
-            if self.values is None and self._file and self._file.exists():
-                self.values = np.load(self._file)
+            if self.values is None and self._file:
+                with (
+                    contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile),
+                    np.load(self._file) as file,
+                ):
+                    self.values, self._file = file["values"], None  # An NPZ file has a checksum.
 
     @property
     def pending(self) -> int:
@@ -138,10 +144,10 @@ class Matrix:
             _remembered[self._name] = self.values
             if len(_remembered) > _MOST_REMEMBERED:
                 _remembered.popitem(last=False)
-        if self._file and not self._file.exists():
-            content = io.BytesIO()
-            np.save(content, self.values)
-            write_bytes(self._file, content.getvalue())
+        if self._file:
+            np.savez(content := io.BytesIO(), values=self.values)
+            with contextlib.suppress(OSError):
+                write_bytes(self._file, content.getvalue())
         return self.values
 
 
@@ -176,6 +182,7 @@ def pairwise(
     sets = {"a": np.asarray(a)} | ({} if b is None else {"b": np.asarray(b)})
     for name, clouds in sets.items():
         require(clouds.ndim == 3 and clouds.size > 0, f"{name} must have shape (count, N, 3), not {clouds.shape}")
+        whole_number(f"the number of clouds in {name}", len(clouds), 1, limits.SCORED_SHAPES)
         require(np.isfinite(clouds).all(), f"{name} has points that are not finite")
     # As one cloud each, the sets share an origin.
     flat = shapes.clouds(**{name: clouds.reshape(-1, clouds.shape[2]) for name, clouds in sets.items()})

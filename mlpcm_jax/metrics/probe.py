@@ -28,6 +28,9 @@ def linear_svm(train: np.ndarray, train_labels: np.ndarray, test: np.ndarray, te
     """Features (count, C) and labels (count,). Scaling, and C by cross-validation, come from training shapes alone."""
     sizes = np.unique(train_labels, return_counts=True)[1]
     require(len(sizes) > 1, "a linear SVM needs training shapes of at least 2 classes")
+    require(len(np.unique(test_labels)) > 1, "a linear SVM's accuracy needs test shapes of at least 2 classes")
+    unknown = np.setdiff1d(test_labels, train_labels)
+    require(not len(unknown), f"the classes {', '.join(map(str, unknown))} have no training shapes")
     scaler = StandardScaler().fit(train)
     train, test, kernel = scaler.transform(train), scaler.transform(test), "linear"
     # Pooled features are strongly correlated. Whitening them halfway lets weak directions count, but not noise.

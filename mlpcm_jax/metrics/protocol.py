@@ -5,11 +5,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mlpcm_jax.data.duplicates import fingerprint
+from mlpcm_jax.data.normalization import Normalization
+from mlpcm_jax.data.reading import Shape
+from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.geometry.frames import Frame, box_frame, moment_frame
+from mlpcm_jax.ops import chamfer
 from mlpcm_jax.runtime.checks import require
 
 Protocol = Literal["lion", "pvd"]
 
+SEEN = (
+    "most reference shapes are also training shapes, so the scores would mean nothing. "
+    "Name shapes that the model has not seen, such as a val folder"
+)
+_COMPARED_SHAPES = 15
+_COMPARED_POINTS = 8192
+_FEWEST_COMPARED = 1000  # Points. Fewer cannot tell one shape from a similar one.
+_SAME_SURFACE = 1.1  # Times the Chamfer distance between two samplings of one shape.
 _POINTS = 2048
 _PC15K_ROWS = 15_000
 _PVD_FIRST_ROW = 10_000
@@ -41,6 +54,32 @@ def checked(name: str, clouds: Any) -> list[np.ndarray]:
         )
         require(np.isfinite(cloud).all(), f"{name}[{i}] has points that are not finite")
     return listed
+
+
+def unseen(reference: list[np.ndarray], training: list[np.ndarray]) -> list[np.ndarray]:
+    """The reference without the shapes that are in the training set too, of which a real dataset may have a few."""
+    known = set(map(fingerprint, training))
+    kept = [cloud for cloud in reference if fingerprint(cloud) not in known]
+    require(len(kept) >= max(2, len(reference) / 2), SEEN)
+    return kept
+
+
+def are_resampled(reference: Sequence[np.ndarray], nearest: Sequence[np.ndarray]) -> bool:
+    """Whether most `reference` shapes are no farther from their `nearest` than from other points of themselves."""
+    random, ratios = np.random.default_rng(0), []
+    for i in random.permutation(len(reference))[:_COMPARED_SHAPES]:
+        count = min(len(reference[i]) // 2, len(nearest[i]), _COMPARED_POINTS)
+        if count >= _FEWEST_COMPARED:
+            own, other = random.permutation(reference[i])[: 2 * count], random.permutation(nearest[i])[:count]
+            apart, floor = (chamfer(own[:count], cloud) for cloud in (other, own[count:]))
+            ratios.append(apart < _SAME_SURFACE * floor)
+    return 2 * int(np.sum(ratios)) > len(ratios)
+
+
+def normalization_for(reference: list[np.ndarray], trained: Normalization | None) -> Literal["global", "per_shape"]:
+    """As the model was trained, or without one as a model of these shapes would be."""
+    kind = (trained or Summary.of(Shape("", cloud) for cloud in reference).normalization("auto")).kind
+    return "global" if kind == "global" else "per_shape"
 
 
 def point_count(sets: dict[str, list[np.ndarray]], points: int | None) -> int:

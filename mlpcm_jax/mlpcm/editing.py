@@ -1,6 +1,7 @@
 """Editing, in normalised units. Each edit chooses upper latents, and redraws points from part of the way to noise."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,9 +22,11 @@ from mlpcm_jax.ops.transport import assignments
 from mlpcm_jax.runtime import devices
 from mlpcm_jax.runtime.batched import run_batches
 from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.runtime.terminal import progress_bar
 
 _BLEND_TIME = 60.0  # Halfway between two shapes: enough noise to pull points that are in transit onto a surface.
 _SCATTER_TIME = 15.0  # For new points: about the distance between neighbours.
+_LONG_EDIT = 256  # Passes of the network, above which an edit shows its progress.
 
 # Completion draws upper latents from the prior, and fits the most promising to the part.
 _CANDIDATES = 128  # Drawn.
@@ -169,4 +172,5 @@ class Editor:
         pairs = jax.tree.map(lambda array: array[[0, -1]], ends)
         graph = functools.partial(_redraw, self.config, self.weights, self.sampler, self.steps, vary_upper, seed, pairs)
         batches = run_batches(lambda chosen: graph(*(devices.split(row[chosen]) for row in rows)), len(numbers))
-        return np.concatenate(list(batches))
+        with progress_bar(shown=len(numbers) > _LONG_EDIT) as bar:
+            return np.stack([*bar.track(itertools.chain.from_iterable(batches), len(numbers), description="editing")])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -22,7 +21,7 @@ from mlpcm_jax.mlpcm.editing import Editor
 from mlpcm_jax.mlpcm.networks import custom
 from mlpcm_jax.mlpcm.networks.hierarchy import UpperLatents
 from mlpcm_jax.mlpcm.sampling import Sampler
-from mlpcm_jax.runtime import devices
+from mlpcm_jax.runtime import devices, limits
 from mlpcm_jax.runtime.batched import map_rows, run_batches
 from mlpcm_jax.runtime.checks import checked_clouds, require, whole_number
 from mlpcm_jax.trained import Trained
@@ -32,6 +31,14 @@ _DEFAULT_STEPS = {"consistency": 4, "ddpm": schedule.STEPS, "ddim": 50, "heun": 
 _OFF_CENTRE = 1.2
 _OFF_SIZE = 1.4  # As a ratio.
 _FARTHEST = 6  # Of any point of a part.
+
+
+def _check_result(count: int, points: int) -> None:
+    require(
+        count * points <= limits.RESULT_POINTS,
+        f"{count:,} shapes of {points:,} points pass the limit of {limits.RESULT_POINTS:,} points in one array; "
+        "sample_batches yields any number",
+    )
 
 
 class Latents(NamedTuple):
@@ -82,6 +89,7 @@ class Model(Trained[ModelConfig]):
             count, seed, steps, sampler, label=label, condition=condition, guidance=guidance, points=points
         )
         size = (count, points or self.config.sampling.points, 3)
+        _check_result(*size[:2])
         shapes: np.ndarray = np.empty(size, self.normalization.typical.output_type)
         done = 0
         for batch in batches:
@@ -108,7 +116,7 @@ class Model(Trained[ModelConfig]):
             condition = np.asarray(condition, np.float64)
             require(np.isfinite(condition).all(), "condition has values that are not finite")
         (rows, weight), native = self._steering(count, label, condition, guidance), self.config.sampling.points
-        points = native if points is None else whole_number("points", points, 1)
+        points = native if points is None else whole_number("points", points, 1, limits.SHAPE_POINTS)
 
         def generate(numbers: np.ndarray) -> Array:
             own = None if rows is None else devices.split(rows[numbers])
@@ -119,7 +127,7 @@ class Model(Trained[ModelConfig]):
         batches = run_batches(generate, count)
         if points > native:
             editor = self._editor()
-            batches = (np.stack([editor.upsample(cloud, points, words) for cloud in batch]) for batch in batches)
+            batches = (editor.upsample(cloud, points, words)[None] for batch in batches for cloud in batch)
         return (self.normalization.typical.undo(batch[:, :points]) for batch in batches)
 
     def sample_fn(
@@ -146,7 +154,7 @@ class Model(Trained[ModelConfig]):
 
     def encode_fn(self, weights: Weights, points: Any) -> Latents:
         """`encode` as a pure function, for `jit`, `grad` and `vmap`."""
-        frame, leading = self.normalization.frame(points), points.shape[:-2]
+        frame, leading = self._frame(points), points.shape[:-2]
         encoded = sampling.encode(self._unfused, weights, frame.apply(points).reshape(-1, *points.shape[-2:]))
         latent_points, upper = jax.tree.map(lambda rows: rows.reshape(*leading, *rows.shape[1:]), encoded)
         return Latents(latent_points, upper, frame)
@@ -157,15 +165,12 @@ class Model(Trained[ModelConfig]):
         return shapes.reshape(*latents.points.shape[:-1], 3) * latents.frame.scale + latents.frame.centre
 
     def encode(self, points: ArrayLike) -> Latents:
-        """(..., N, 3) in the data's units -> the posterior means."""
+        """(..., N, 3) in any units -> the posterior means."""
         clouds = self._checked("points", points, 3)
-        frame = self.normalization.frame(clouds)
+        frame = self._frame(clouds)
         normalized = frame.apply(clouds)
-        size = np.sqrt(np.mean(normalized**2, (-2, -1), np.float64))
-        if self.normalization.kind == "global" and ((size < 1 / 4) | (size > 4)).any():
-            warnings.warn(f"these points are not in the model's units: {self._units()}", stacklevel=2)
         graph = functools.partial(sampling.encode, self.config, self.weights)
-        latent_points, upper = map_rows(graph, clouds.shape[:-2], normalized)
+        latent_points, upper = map_rows(graph, clouds.shape[:-2], clouds.shape[-2], normalized)
         return Latents(latent_points, upper, frame)
 
     def decode(self, latents: Latents) -> np.ndarray:
@@ -175,19 +180,22 @@ class Model(Trained[ModelConfig]):
         config = self.config.latents
         clouds = self._checked("latents.points", latents.points, 3 + config.extra_channels * config.point_level)
         graph = functools.partial(sampling.decode, self.config, self.weights)
-        return latents.frame.undo(map_rows(graph, clouds.shape[:-2], clouds))
+        return latents.frame.undo(map_rows(graph, clouds.shape[:-2], clouds.shape[-2], clouds))
 
     def vary(self, points: ArrayLike, strength: float = 0.3, count: int = 1, seed: int = 0) -> np.ndarray:
         """(P, 3) -> (count, N, 3) shapes like it, in its units. `strength` runs from 0, itself, to 1, any shape."""
         require(0 <= strength <= 1, f"strength must be from 0 to 1, not {strength}")
         cloud, frame = self._own_frame("points", points)
-        count, words = whole_number("count", count, 1), sampling.seed_words(seed)
+        count, words = whole_number("count", count, 1, limits.EDITED_SHAPES), sampling.seed_words(seed)
         return frame.undo(self._editor().vary(frame.apply(cloud), strength, count, words))
 
     def interpolate(self, first: ArrayLike, last: ArrayLike, count: int = 8, seed: int = 0) -> np.ndarray:
         """(P, 3), (Q, 3) -> (count, N, 3) from one shape to the other. Row i is the same moving point throughout."""
         (a, a_frame), (b, b_frame) = self._own_frame("first", first), self._own_frame("last", last)
-        fractions, words = np.linspace(0, 1, whole_number("count", count, 2)), sampling.seed_words(seed)
+        fractions, words = (
+            np.linspace(0, 1, whole_number("count", count, 2, limits.EDITED_SHAPES)),
+            sampling.seed_words(seed),
+        )
         frame = Frame(*(x + fractions[:, None, None] * (y - x) for x, y in zip(a_frame, b_frame, strict=True)))
         return frame.undo(self._editor().interpolate(a_frame.apply(a), b_frame.apply(b), fractions, words))
 
@@ -207,7 +215,10 @@ class Model(Trained[ModelConfig]):
     def upsample(self, points: ArrayLike, count: int, seed: int = 0) -> np.ndarray:
         """(P, 3) -> (count, 3): the given points, unchanged, and then more on the same shape."""
         cloud, frame = self._own_frame("points", points)
-        count, words = whole_number("count", count, len(cloud)), sampling.seed_words(seed)
+        count, words = (
+            whole_number("count", count, len(cloud), max(len(cloud), limits.SHAPE_POINTS)),
+            sampling.seed_words(seed),
+        )
         more = self._editor().upsample(frame.apply(cloud), count, words)[len(cloud) :]
         return np.concatenate([cloud, frame.undo(more)])
 
@@ -226,6 +237,7 @@ class Model(Trained[ModelConfig]):
 
         `platforms` are among "cpu", "cuda" and "tpu", and default to the attached one.
         """
+        whole_number("count", count, 1, limits.EXPORTED_SHAPES)
         far_out = self.normalization.typical.output_type is not np.float32
         require(not far_out, "this model's data lies too far out for a float32 program")
         # A kernel is a custom call with no promise to load in another release of JAX.
@@ -297,10 +309,16 @@ class Model(Trained[ModelConfig]):
         require(np.ptp(cloud, axis=0).any(), f"{name} is a single point")
         return cloud
 
+    def _frame(self, clouds: Any) -> Frame:
+        """The model's frame for clouds (..., N, 3), or for one in other units a frame that fits it to the model's."""
+        frame = self.normalization.frame(clouds)
+        if self.normalization.kind != "global":
+            return frame
+        own, where = moment_frame(clouds), clouds.__array_namespace__().where
+        near = ((own.centre - frame.centre) ** 2).sum(-1, keepdims=True) < (_OFF_CENTRE * frame.scale) ** 2
+        usual = near & (own.scale < _OFF_SIZE * frame.scale) & (frame.scale < _OFF_SIZE * own.scale)
+        return Frame(where(usual, frame.centre, own.centre), where(usual, frame.scale, own.scale))
+
     def _own_frame(self, name: str, points: ArrayLike) -> tuple[np.ndarray, Frame]:
-        """One complete shape, and the model's frame, or if it is in other units a frame that fits it to the model's."""
         cloud = self._one_cloud(name, points)
-        frame, own = self.normalization.frame(cloud), moment_frame(cloud)
-        near = np.linalg.norm(own.centre - frame.centre) < _OFF_CENTRE * frame.scale
-        usual = near and 1 / _OFF_SIZE < own.scale / frame.scale < _OFF_SIZE
-        return cloud, frame if usual or self.normalization.kind != "global" else own
+        return cloud, self._frame(cloud)

@@ -32,7 +32,7 @@ def samples(model: Model, unseen: np.ndarray, sampler: Sampler, steps: int) -> R
     made = model.sample(max(len(unseen), SHAPES_SHOWN), steps=steps, sampler=sampler)
     scores: dict[str, float] = {}
     if len(unseen) >= 2 and np.isfinite(made).all():
-        scores = evaluate(
+        found = evaluate(
             made[: len(unseen)],
             unseen,
             distances=("cd",),
@@ -41,6 +41,8 @@ def samples(model: Model, unseen: np.ndarray, sampler: Sampler, steps: int) -> R
             allow_any_scale=True,
             progress=False,
         )
+        scores = found | found.appearance.get("generated", {})
+        scores |= {f"real_{name}": value for name, value in found.appearance.get("reference", {}).items()}
     return Report(dict(scores), {f"{sampler}, {steps} steps": made[:SHAPES_SHOWN]}, made[: len(unseen)])
 
 

@@ -18,12 +18,15 @@ from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.chamfer_distance import safe_root
 from mlpcm_jax.ops.dispatch import Implementation, Kernel
 from mlpcm_jax.ops.rows import gather, is_finite, within
+from mlpcm_jax.runtime import limits
 from mlpcm_jax.runtime.devices import cores
 
 EMDKind = Literal["lion", "pointflow", "exact"]
 
 _PAIRS = Kernel("pair_reduce", "pair_reduce", tolerance=1e-3)
 _DELTA = 1e-9
+_MATCHING_BYTES = 2**31  # That exact matchings on several threads hold together.
+_USUAL_SIZES = (0.5, 2.0)  # Of the box around two shapes of the published benchmarks, along its diagonal.
 # Round r matches under exp(-λ d²) with λ = 4⁷, ..., 4⁻¹. Scaling the clouds by these makes that 2^(-d²).
 _SCALES = np.sqrt(4.0 ** np.arange(7, -2, -1) * math.log2(math.e)).astype(np.float32)
 
@@ -100,6 +103,12 @@ def _auction_backward(
 _auction.defvjp(_auction_forward, _auction_backward)
 
 
+def check_exact_size(points: int) -> None:
+    """An exact matching holds all distances, as doubles."""
+    if points > limits.EXACT_EMD_POINTS:
+        raise ValueError(f"the limit of the exact EMD is {limits.EXACT_EMD_POINTS:,} points a cloud, not {points:,}")
+
+
 def assignments(a: ArrayLike, b: ArrayLike, lengths: ArrayLike | None = None, squared: bool = False) -> np.ndarray:
     """(..., N, 3) twice -> (..., N): the point of b that the best one-to-one matching gives each point of a.
 
@@ -115,7 +124,7 @@ def assignments(a: ArrayLike, b: ArrayLike, lengths: ArrayLike | None = None, sq
         costs = cdist(x[:count], y[:count], "sqeuclidean" if squared else "euclidean")
         return np.r_[linear_sum_assignment(costs)[1], count:size]
 
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(max(1, min(cores(), _MATCHING_BYTES // (8 * size**2)))) as pool:
         found = list(pool.map(match, own, other, np.full(len(own), size) if lengths is None else np.ravel(lengths)))
     return np.array(found, np.int32).reshape(np.shape(a)[:-1])
 
@@ -134,7 +143,8 @@ def emd(
     - "pointflow" approximates it in one round fewer, and its cost is the distance.
     - "exact" is SciPy's optimal assignment, on the host, and its cost is the distance.
 
-    The approximations are not symmetric, and assume clouds about 1 across. Gradients hold the matching fixed.
+    The approximations are not symmetric. They are the published ones for two clouds that together are 0.5 to 2
+    across, and others are scaled into that range and back. Gradients hold the matching fixed.
     `lengths` (...,) says how many rows of both clouds count; a tuple is a pair, as for `chamfer`, that must agree.
     An empty cloud gives NaN, and so does a counted point that is not finite.
     """
@@ -146,6 +156,8 @@ def emd(
     (own, other), counts = shapes.padded_clouds({"a": a, "b": b}, both)
     if own.shape[-2] != other.shape[-2]:
         raise ValueError(f"EMD needs equal point counts, but a has {own.shape[-2]} and b has {other.shape[-2]}")
+    if kind == "exact":
+        check_exact_size(own.shape[-2])
     first, second = (own.shape[-2] if count is None else count for count in counts)
     if not any(isinstance(count, jax.Array) for count in counts) and np.any(first != second):
         raise ValueError(f"EMD needs equal point counts, but the lengths are {first} and {second}")
@@ -178,10 +190,17 @@ def _emd(
             match = jax.pure_callback(assignments, like, *arguments, vmap_method="broadcast_all")
             total = safe_root(((a - gather(b, match)) ** 2).sum(-1)).sum(1)
         else:
-            (a, supply), (b, capacity) = (_in_spatial_order(cloud, mass, implementation) for cloud in (a, b))
+            # The rounds have fixed length scales. Far beyond them no mass would move, and far below all at random.
+            both = lax.stop_gradient(jnp.concatenate([a, b], 1))
+            across = jnp.linalg.norm(jnp.ptp(both, 1), axis=-1)
+            unit = jnp.where(across > 0, across / jnp.clip(across, *_USUAL_SIZES), 1)
+            (a, supply), (b, capacity) = (
+                _in_spatial_order(x / unit[:, None, None], mass, implementation) for x in (a, b)
+            )
             total, supply, capacity = _auction(a, b, supply, capacity, kind == "lion", implementation)
             if kind == "lion":
                 total += _last_round(a, b, *lax.stop_gradient((supply, capacity)))
+            total *= unit**2 if kind == "lion" else unit
         return jnp.where(defined, total / count, jnp.nan)
 
     return over_batch(cost, a=(a, 2), b=(b, 2), a_lengths=(a_lengths, 0), b_lengths=(b_lengths, 0))

@@ -14,7 +14,7 @@ def require(condition: object, message: str) -> None:
 def whole_number(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
     require(
         isinstance(value, numbers.Integral) and least <= int(value) <= most,
-        f"{name} must be a whole number from {least} to {most}, not {value!r}",
+        f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}",
     )
     return int(value)
 

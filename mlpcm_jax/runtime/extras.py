@@ -12,13 +12,7 @@ _PACKAGES = {
 }
 
 
-def lacks(extra: str) -> str:
-    """How to install the extra, or "" if it is there."""
-    if importlib.util.find_spec(_PACKAGES[extra]):
-        return ""
-    return f'needs the {extra} extra: run with `uv run --extra {extra}`, or `pip install "path/to/mlpcm-jax[{extra}]"`'
-
-
 def require_extra(extra: str, purpose: str) -> None:
-    if advice := lacks(extra):
-        raise ValueError(f"{purpose} {advice}")
+    if not importlib.util.find_spec(_PACKAGES[extra]):
+        advice = f'run with `uv run --extra {extra}`, or `pip install "path/to/mlpcm-jax[{extra}]"`'
+        raise ValueError(f"{purpose} needs the {extra} extra: {advice}")

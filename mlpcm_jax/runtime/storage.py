@@ -25,8 +25,8 @@ def location(path: AnyPath) -> epath.Path:
     return epath.Path(path)
 
 
-def write_bytes(path: AnyPath, content: bytes) -> None:
-    """The file is never seen, or left, half written."""
+def write_bytes(path: AnyPath, content: bytes, replace: bool = True) -> None:
+    """The file is never seen, or left, half written. Without `replace`, a local one that exists is an error."""
     if is_remote(path):  # An object appears only when its upload is complete.
         location(path).write_bytes(content)
         return
@@ -35,6 +35,8 @@ def write_bytes(path: AnyPath, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(content)
+        if not replace:
+            path.touch(exist_ok=False)  # Of two processes, only one gets past this.
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -110,7 +110,7 @@ def run_stage(
                     window, started = [], time.perf_counter()
                 if not reason and _due(step, settings.steps, report.pictures):
                     scores, groups, _ = validate(stage, jax.device_get(stage.finish(state.average, batch)))
-                    reporter.log(step, {f"validation_{name}": value for name, value in scores.items()})
+                    reporter.log(step, scores)
                     reporter.picture(step, groups)
                 # A run that may be diverging must not push out the checkpoints from before.
                 if saving and not int(state.skipped_in_a_row):

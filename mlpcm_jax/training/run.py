@@ -136,7 +136,9 @@ def run(
     build = functools.partial(recipe.model_type, config.model, normalization)
 
     def validate(stage: Stage, weights: Weights) -> Report:
-        return stage.validate(build(frozen | weights), unseen).with_metrics(metrics, unseen)
+        report = stage.validate(build(frozen | weights), unseen).with_metrics(metrics, unseen)
+        split = "validation" if held_out["shapes"] else "training"
+        return report._replace(scores={f"{split}_{name}": value for name, value in report.scores.items()})
 
     with lock.holding(workdir), stopping.watching(deadline) as stop_reason:
         for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.

@@ -101,7 +101,7 @@ def test_a_distilled_student_does_in_one_step_what_its_teacher_does_in_many(solv
 
         return denoiser
 
-    optimizer = optax.adam(optax.linear_schedule(1e-2, 0, 3000))
+    optimizer = optax.adam(optax.linear_schedule(1e-2, 0, 6000))
 
     def update(carry, key):
         params, state = carry
@@ -115,7 +115,7 @@ def test_a_distilled_student_does_in_one_step_what_its_teacher_does_in_many(solv
         return (optax.apply_updates(params, updates), state), None
 
     params = [jax.random.normal(KEYS[0], (4, 32)), jax.random.normal(KEYS[1], (32, 32)) / 6, jnp.zeros((32, 1))]
-    (params, _), _ = jax.lax.scan(update, (params, optimizer.init(params)), jax.random.split(KEYS[2], 3000))
+    (params, _), _ = jax.lax.scan(update, (params, optimizer.init(params)), jax.random.split(KEYS[2], 6000))
     keys = jax.random.split(KEYS[3], 2000)
     many_steps = solvers.sample(teacher, keys, (1,), solver, intervals)
     assert jnp.abs(consistency.sample(teacher, keys, (1,), (1000.0,)) - many_steps).mean() > 0.8

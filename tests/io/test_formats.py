@@ -13,6 +13,7 @@ import trimesh
 from conftest import shared
 
 from mlpcm_jax.io import read_points, read_shapes, write_points
+from mlpcm_jax.io.contents import Options
 from mlpcm_jax.io.points import READERS, WRITERS
 
 CLOUD = np.random.default_rng(0).normal(size=(12, 3)).astype(np.float32)
@@ -89,6 +90,10 @@ SAME_CLOUD = {
     "more_columns.npy": saved(np.save, SWEEP.astype(">f8")),
     "records.npy": saved(np.save, PADDED),
     "shape.npz": saved(np.savez_compressed, normals=-CLOUD, points=CLOUD),
+    "colours.npz": saved(np.savez, coords=CLOUD, R=np.ones(12), G=np.ones(12)),
+    "unusual_name.npz": saved(np.savez, scan=CLOUD, rgb=CLOUD + 1, stamp=np.ones(1)),
+    "axes.npz": saved(np.savez, colors=CLOUD + 1, **dict(zip("XYZ", CLOUD.T, strict=True))),
+    "bool.ply": ply(TEXT.replace(b"\n", b" 1\n"), storage="ascii").replace(b"end_h", b"property bool ok\nend_h"),
     "shape.h5": hdf5(data=CLOUD[None], label=np.zeros((1, 1))),
     "kitti.bin": SWEEP[:, :4].tobytes(),
     "nuscenes.pcd.bin": SWEEP.tobytes(),
@@ -180,8 +185,10 @@ def test_every_written_format_round_trips(suffix, random, tmp_path):
         cloud = np.asfortranarray(random.normal(size=(count, 3)) * 10.0 ** random.integers(-6, 8), dtype)
         write_points(tmp_path / f"a{suffix}", cloud)
         found = read_points(tmp_path / f"a{suffix}")
-        np.testing.assert_array_equal(found.astype(dtype), cloud)
-        assert found.dtype == (np.float64 if suffix == ".xyz" else dtype)
+        rounded = suffix in (".ply", ".pcd") and dtype == np.float64
+        np.testing.assert_allclose(
+            found.astype(dtype), cloud, 0, rounded * min(1e-6 * np.ptp(cloud, axis=0).max(), 5e-4)
+        )
 
 
 def test_others_read_what_we_write(tmp_path):
@@ -231,6 +238,9 @@ def test_every_truncation_is_refused(name, read):
         ("a.npy", saved(np.save, np.stack([CLOUD] * 2)), "2 clouds"),
         ("a.npz", saved(np.savez, left=CLOUD, right=CLOUD), "left, right; set key"),
         ("a.bin", SWEEP[:, :4].tobytes()[:-6], "186 bytes are not a whole number of 16-byte points"),
+        ("a.pts", CLOUD.tobytes() + bytes(4), "binary"),
+        ("a.obj", "v 0 0 0\n".encode("utf-16"), "UTF-16"),
+        ("a.obj", "v 0 0 0\nsurf 0 1 0 1 1\n", "free-form"),
         ("a.fbx", "solid", "the readable formats are"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -241,7 +251,7 @@ def test_faults_are_named(name, content, message, read):
 
 
 def test_a_file_past_the_limit_is_not_opened(read, monkeypatch):
-    monkeypatch.setattr("mlpcm_jax.io.contents.MOST_BYTES", 100)
+    monkeypatch.setattr("mlpcm_jax.runtime.limits.FILE_BYTES", 100)
     with pytest.raises(ValueError, match="the limit is 100"):
         read("a.xyz", TEXT)
 
@@ -256,3 +266,72 @@ def test_real_files_load_as_they_are():
             np.testing.assert_array_equal(points, trimesh.load(path, process=False).vertices)
         assert len(points) == counts.get(path.parent.name, len(points))
         assert 0.3 < np.ptp(read_shapes(path)[0], axis=0).max() < 1000
+
+
+def polygon_files(outline):
+    rows, corners = saved(np.savetxt, outline, "%.9f").decode(), range(len(outline))
+    face = f"{len(outline)} {' '.join(map(str, corners))}\n"
+    binary = outline.astype("f4").tobytes() + struct.pack(f"<B{len(outline)}i", len(outline), *corners)
+    return {
+        "a.obj": "".join(f"v {row}\n" for row in rows.splitlines())
+        + f"f {' '.join(str(i + 1) for i in corners)}\nf 1 2\n",
+        "a.off": f"OFF\n{len(outline)} 1 0\n{rows}{face}",
+        "text.ply": ply((rows + face).encode(), len(outline), "ascii", 1),
+        "binary.ply": ply(binary, len(outline), faces=1),
+        "a.npz": saved(np.savez, vertices=outline, faces=np.array([corners])),
+    }
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_concave_face_keeps_its_area_in_every_format(seed, tmp_path):
+    random, count = np.random.default_rng(seed), 4 + 3 * seed
+    radius = np.where(np.arange(count) == 1, 0.05, random.uniform(0.2, 1, count))
+    angle = np.linspace(0, 2 * np.pi * (1 if seed else 0.8), count, endpoint=False)
+    x, y = radius * np.cos(angle), radius * np.sin(angle)
+    outline = np.stack([x, y, 0 * x], 1) @ np.linalg.qr(random.normal(size=(3, 3)))[0]
+    for name, content in polygon_files(outline).items():
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        area = trimesh.Trimesh(*READERS[name[-4:]](tmp_path / name, Options()), process=False).area
+        assert area == pytest.approx(abs(x @ np.roll(y, -1) - y @ np.roll(x, -1)) / 2, rel=1e-5), name
+
+
+def test_triangle_strips_restart(read):
+    strips = [0, 1, 3, 2, -1, 4, 5, 7, 6]
+    content = ply(
+        BOX.vertices[[0, 1, 3, 2, 4, 5, 7, 6]].astype("f4").tobytes() + struct.pack("<10i", 9, *strips), 8, faces=1
+    )
+    (cloud,) = read("a.ply", content.replace(b"face", b"tristrips").replace(b"uchar", b"int"), read_shapes)
+    np.testing.assert_allclose(np.abs(cloud[:, 0]), 0.5)
+    np.testing.assert_allclose(cloud.std(0), np.array([3**0.5, 2, 4]) / 12**0.5, rtol=0.03)
+
+
+@pytest.mark.parametrize("columns", [3, 6, 7, 8])
+def test_a_bin_of_another_width_is_never_scrambled(columns, read, random):
+    rows = np.c_[random.uniform(0, [6, 4, 3], (840, 3)), random.integers(256, size=(840, columns - 3))].astype("f4")
+    with pytest.raises(ValueError, match=f"every {columns} floats"):
+        read("room.bin", rows.tobytes())
+    five = np.c_[rows[:, :3], random.random((840, 1)), np.arange(840) % 32].astype("f4")
+    with pytest.warns(UserWarning, match="read as 5"):
+        np.testing.assert_array_equal(read("room.bin", five.tobytes()), rows[:, :3])
+
+
+@pytest.mark.parametrize(("suffix", "single"), [(".pcd", b"SIZE 4 4 4"), (".ply", b"float x")])
+def test_doubles_are_written_only_where_they_matter(suffix, single, tmp_path):
+    for cloud, wanted in ((CLOUD.astype(float) / 3, True), (SURVEY, False), (1e5 * SURVEY, False)):
+        write_points(tmp_path / f"a{suffix}", cloud)
+        assert (single in (tmp_path / f"a{suffix}").read_bytes()) == wanted
+
+
+def test_a_small_archive_cannot_fill_the_memory(read, monkeypatch):
+    monkeypatch.setattr("mlpcm_jax.runtime.limits.SMALL_BYTES", 10_000)
+    with pytest.raises(ValueError, match=r"would expand .* the limit is 200 times"):
+        read("a.npz", saved(np.savez_compressed, np.zeros((500_000, 3))))
+
+
+def test_a_panic_in_a_library_is_a_message(read, monkeypatch):
+    def panic(*_):
+        raise type("PanicException", (BaseException,), {})("not implemented")
+
+    monkeypatch.setitem(READERS, ".laz", panic)
+    with pytest.raises(ValueError, match=r"old\.laz.*variant that is not read"):
+        read("old.laz", "LASF")

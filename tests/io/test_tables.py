@@ -1,5 +1,7 @@
 """Text tables as people save them."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -47,11 +49,26 @@ VARIATIONS = {
     "trailing separator": table(";", before="x;y;z;\n", row="{x}|{y}|{z}|"),
     "byte-order mark and CRLF": table(before="\ufeffx,y,z\r\n", end="\r\n"),
     "CR": table(end="\r"),
+    **{
+        f"header {header}": table(before=f"{header}\n", row="7.5|{x}|{y}|{z}")
+        for header in ("time,east,north,up", "frame,px,py,pz", "Point,Easting,Northing,Z", "id,posX,posY,posZ")
+    },
+    "header with a sensor's name": table(before="t,gps_x,gps_y,gps_z,vel_x\n", row="0.5|{x}|{y}|{z}|1"),
+    "header with normals first": table(before="nx,ny,nz,X_m,Y_m,Z_m\n", row="0|0|1|{x}|{y}|{z}"),
+    "labels with a hash": table(before="name,x,y,z\n", row="#{i}|{x}|{y}|{z}").replace("#1", "A"),
+    "a line end in a quoted cell": table(before="x,y,z,note\n", row='{x}|{y}|{z}|"two\nlines"'),
+    "a header again": table(before="x,y,z\n").replace("\n7.0", "\nx,y,z\n7.0"),
+    "a comment among the rows": table(" ").replace("\n7.0", "\n# second scan\n7.0"),
 }
 
 
 @pytest.mark.parametrize("name", VARIATIONS)
-def test_variations_give_the_same_points(name, tmp_path):
+@pytest.mark.parametrize("block", [1, 1000])
+def test_variations_give_the_same_points(name, block, tmp_path, monkeypatch):
+    """Also where most rows come after those that show the table's form."""
+    if block == 1:
+        monkeypatch.setattr("mlpcm_jax.io.tables._SAMPLE", max(4, len(VARIATIONS[name].splitlines()) - 2))
+        monkeypatch.setattr("mlpcm_jax.io.text.BLOCK_LINES", 1)
     path = tmp_path / "Stühle ü.CSV"
     path.write_text(VARIATIONS[name], "utf-8", newline="")
     np.testing.assert_array_equal(read_points(path), POINTS)
@@ -74,6 +91,13 @@ def test_variations_give_the_same_points(name, tmp_path):
         ("x,y,z\n", "no line has three numbers"),
         ("nan nan nan\n", "not finite"),
         ("", "empty"),
+        ("a,b,c,d\n1.5,2,3,4\n", "does not say which columns"),
+        ("time,x,y\n1.5,2,3\n", "does not say which columns"),
+        ("lat,lon,alt\n1.5,2,3\n", "does not say which columns"),
+        ("# time a b c\n1.5 2 3 4\n", "does not say which columns"),
+        ("a_x,b_x,c_x,y,z\n1.5,2,3,4,5\n", "several sets of axes"),
+        ('x,y,z,name\n1,2,3,"a\n4,5,6,b\n7,8,9,c\n', "never closed"),
+        ("1 2 3\n".encode("utf-16").decode("latin-1"), "UTF-16"),
     ],
 )
 def test_ambiguous_or_damaged_text_is_refused(text, message, tmp_path):
@@ -91,3 +115,37 @@ def test_missing_values_are_dropped_and_counted(tmp_path):
     (tmp_path / "a.csv").write_text("x,y,z\n1,,3\n1,2,3\nnan,nan,nan\n4,,6\n")
     with pytest.warns(UserWarning, match="dropped 3 of 4"):
         assert read_points(tmp_path / "a.csv").tolist() == [[1, 2, 3]]
+
+
+def test_rows_that_are_commented_out_are_counted(tmp_path):
+    (tmp_path / "a.csv").write_text("1,2,3\n#4,5,6\n7,8,9\n")
+    with pytest.warns(UserWarning, match="left out 1 rows"):
+        assert read_points(tmp_path / "a.csv").tolist() == [[1, 2, 3], [7, 8, 9]]
+
+
+@pytest.mark.parametrize("suffix", ["xyz", "csv", "ply", "pcd", "obj", "off"])
+def test_text_takes_little_more_memory_than_its_points(suffix, tmp_path, random, monkeypatch):
+    monkeypatch.setattr("mlpcm_jax.io.text.BLOCK_LINES", 1000)
+    for module in ("ply", "pcd"):
+        monkeypatch.setattr(f"mlpcm_jax.io.{module}._MOST_HEADER_BYTES", 1000)
+    cloud, path = random.uniform(-100, 100, (40_000, 3)).round(4), tmp_path / f"a.{suffix}"
+    axes = "".join(f"property float {axis}\n" for axis in "xyz")
+    header = {
+        "ply": f"ply\nformat ascii 1.0\nelement vertex 40000\n{axes}end_header",
+        "pcd": "FIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nPOINTS 40000\nDATA ascii",
+        "off": "OFF\n40000 0 0",
+    }.get(suffix, "")
+    np.savetxt(
+        path,
+        cloud,
+        {"obj": "v %.4f %.4f %.4f", "csv": "%.4f;%.4f;%.4f"}.get(suffix, "%.4f"),
+        header=header,
+        comments="",
+    )
+    if suffix == "csv":
+        path.write_text(path.read_text().replace(".", ","))
+    tracemalloc.start()
+    found, peak = read_points(path), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found, cloud)
+    assert peak < 4 * path.stat().st_size

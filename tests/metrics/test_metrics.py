@@ -4,13 +4,14 @@ import json
 import jax
 import numpy as np
 import pytest
-from conftest import shared
+from conftest import shared, tiny_config
 from scipy.spatial.distance import cdist, jensenshannon
 
 import mlpcm_jax as mj
 from mlpcm_jax.cli import main
 from mlpcm_jax.data import procedural
 from mlpcm_jax.metrics import evaluate, protocol, scores
+from mlpcm_jax.metrics.appearance import appearance
 
 pairwise_module = importlib.import_module("mlpcm_jax.metrics.pairwise")
 CD = {"distances": ("cd",)}
@@ -184,3 +185,62 @@ def test_command_on_folders_and_on_a_model(tmp_path, capsys, monkeypatch):
 
     main(["evaluate", "chair", f"{tmp_path}/real", "--points=64", "--distances", "cd"])
     assert "1-NNA, CD" in capsys.readouterr().out
+
+
+def test_training_shapes_are_never_the_reference():
+    training = shapes(6, points=15_000)
+    resampled = [np.random.default_rng(0).permutation(cloud)[:9000] + np.float32(1e-6) for cloud in training]
+    for reference in (training[:, ::-1], resampled):
+        with pytest.raises(ValueError, match="also training shapes"):
+            evaluate(training, reference, training=training, points=512, **CD)
+    unseen = shapes(4, seed=1, points=15_000)
+    found = evaluate(training[:4], [*unseen, training[0]], training=training, points=512, **CD)
+    assert found.settings["shapes_given"]["reference"] == 4
+
+
+def test_appearance_of_known_clouds(random):
+    grid = np.stack([*np.indices((45, 45)).reshape(2, -1), np.zeros(45**2)], 1)
+    scattered = grid.max() * random.random(grid.shape) * [1, 1, 0]
+    found = appearance(
+        np.stack([grid, 1e3 * scattered, grid + (grid[:, :1] > 20) * [0, 0, 9], 9 * random.random(grid.shape)])
+    )
+    assert found["whole"][:3].tolist() == [1, 1, 0]
+    np.testing.assert_allclose(found["flat"], [1, 1, 1, 0], atol=0.01)
+    # For a Poisson process in the plane it is √(4 / π - 1).
+    np.testing.assert_allclose(found["uneven"][:3], [0, 0.523, 0], atol=0.03)
+
+
+def test_a_model_is_scored_as_it_was_trained_against_its_own_class_and_unseen_shapes(tmp_path, capsys, random):
+    for i in range(40):
+        name = ("lamp", "table")[i % 2]
+        mj.io.write_points(tmp_path / f"data/{name}/{i}.npy", (1 + i) ** 2 * procedural.shape(name, random, 256))
+    model = mj.train(tiny_config(data__path=str(tmp_path / "data"), data__validation_share=0.3), tmp_path / "run")
+    held = json.loads((tmp_path / "run/validation.json").read_text())["shapes"]
+    capsys.readouterr()
+    for flag in ("--label=lamp", "--classes=lamp"):
+        main(
+            [
+                "evaluate",
+                f"{tmp_path}/run",
+                f"{tmp_path}/data",
+                f"--training={tmp_path}/data",
+                flag,
+                "--json",
+                "--distances",
+                "cd",
+            ]
+        )
+        result, lamps = json.loads(capsys.readouterr().out), sum("lamp" in name for name in held)
+        assert result["settings"]["shapes_given"] == {"reference": lamps, "generated": lamps, "training": 20 - lamps}
+        assert result["scores"]["mmd_cd"] < 1
+    assert evaluate(model, tmp_path / "data", **CD).settings["normalization"] == "per_shape"
+
+
+def test_a_damaged_or_read_only_cache_costs_no_score(tmp_path):
+    generated, reference = shapes(4, seed=1), shapes(4, seed=78)
+    first = evaluate(generated, reference, cache=tmp_path, **CD)
+    (entry,) = tmp_path.iterdir()
+    for cache, content in ((tmp_path, entry.read_bytes()[:100]), (entry / "below a file", b"")):
+        pairwise_module._remembered.clear()
+        entry.write_bytes(content)
+        assert evaluate(generated, reference, cache=cache, **CD) == first

@@ -80,11 +80,15 @@ def test_completion_halves_the_error_on_generated_chairs(chair):
     ("call", "message"),
     [
         (lambda model, x: model.vary(x, 1.5), "strength must be"),
+        (lambda model, x: model.vary(x, count=10**9), "to 10,000"),
+        (lambda model, x: model.upsample(x, 10**9), "to 10,000,000"),
+        (lambda model, x: model.sample(10**9), "limit of 200,000,000"),
+        (lambda model, x: mj.metrics.emd(*np.zeros((2, 100_000, 3)), "exact"), "limit of the exact EMD"),
         (lambda model, x: model.vary(x[None]), "must be one cloud"),
         (lambda model, x: model.vary(x * 0), "a single point"),
         (lambda model, x: model.interpolate(x, x, 1), "count must be"),
         (lambda model, x: model.complete(1000 * x), "in the model's units"),
-        (lambda model, x: model.upsample(x, 10), "count must be a whole number from 2048"),
+        (lambda model, x: model.upsample(x, 10), "count must be a whole number from 2,048"),
     ],
 )
 def test_bad_arguments_are_named(chair, shapes, call, message):

@@ -76,9 +76,12 @@ def test_decode_undoes_encode(chair, shape):
     np.testing.assert_allclose(chair.decode(latents), points, atol=0.01)
 
 
-def test_other_units_are_pointed_out(chair):
-    with pytest.warns(UserWarning, match="not in the model's units"):
-        chair.encode(1000 * procedural.shape("chair", np.random.default_rng(0), 777))
+def test_other_units_are_encoded_as_the_model_s_are(chair):
+    cloud = procedural.shape("chair", np.random.default_rng(0), 777)
+    latents = chair.encode(np.stack([cloud, 1000 * cloud + 50, cloud[:, [2, 1, 0]]]))
+    same, other = np.linalg.norm(latents.upper.values[0][1:] - latents.upper.values[0][0], axis=(1, 2))
+    assert same < other / 2
+    np.testing.assert_allclose(chair.decode(latents)[1], 1000 * cloud + 50, atol=10)
 
 
 def test_map_coordinates_keep_their_detail(chair):

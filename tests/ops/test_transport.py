@@ -44,9 +44,21 @@ def test_value_and_gradient(backend, kind, random):
 
 
 @pytest.mark.parametrize("backend", ["xla", "cpu", "pallas"])
-@pytest.mark.parametrize(("size", "spread"), [(1, 0.4), (1100, 0.4), (30, 8)])
-def test_other_sizes_and_mass_left_for_the_last_round(backend, size, spread, random):
+@pytest.mark.parametrize(("size", "spread"), [(1, 0.55), (1100, 0.4), (30, 0.55)])
+def test_other_sizes(backend, size, spread, random):
     check_value_and_gradient(backend, "lion", *random.uniform(-spread, spread, (2, size, 3)).astype(np.float32))
+
+
+@approximate
+@pytest.mark.parametrize("unit", [1e-4, 1, 100])
+@pytest.mark.parametrize("offset", [0, 3, 1000])
+def test_any_scale_and_offset_is_near_the_exact_cost(kind, unit, offset, random):
+    a, b = unit * random.uniform(-0.5, 0.5, (2, 256, 3)).astype(np.float32)
+    b = b * np.float32([1, 0.5, 1]) + unit * offset
+    table = cdist(a, b, "sqeuclidean" if kind == "lion" else "euclidean")
+    value, gradient = jax.value_and_grad(emd)(a, b, kind)
+    assert 0.95 < value / table[linear_sum_assignment(table)].mean() < (1.1 if offset else 2)
+    assert not offset or (gradient < 0).all()
 
 
 def test_worked_example():
