@@ -36,7 +36,7 @@ def _decompress(body: bytes, size: int) -> bytes:
 def read_pcd(path: Path, options: Options) -> Contents:
     with path.open("rb") as file:
         data = file.read(_MOST_HEADER_BYTES)
-    end = re.search(rb"^DATA[ \t]+(\w+)[ \t]*\r?\n", data, re.IGNORECASE | re.MULTILINE)
+    end = re.search(rb"[\r\n]DATA[ \t]+(\w+)[ \t]*(\r?\n|(?<=ascii)\r)", data, re.IGNORECASE)
     if end is None:
         raise ValueError("it is cut short, or not PCD: its header has no DATA line")
     lines = (line.split() for line in data[: end.start()].decode("utf-8-sig", "replace").lower().splitlines())

@@ -83,6 +83,7 @@ class _Table:
             cells = [cell for cell in row if cell]
             # A title may hold numbers, such as a date, and pandas heads an array of floats with 0, 1, 2.
             is_title = _is_number(typical[0]) and not _is_number(cells[0]) and len(cells) != len(typical)
+            is_title = is_title and sum(_is_number(x) and bool(re.search("[.,]", x)) for x in cells[1:]) < 3
             is_labels = cells == [str(i) for i in range(len(cells))] and len(points) > 2
             is_labels = is_labels and all(re.search("[.e]|nan", cell) for point in points[1:] for cell in point[-3:])
             if len(row) == 1 and row[0].isdecimal():
@@ -94,11 +95,12 @@ class _Table:
             self.headers.append(row)
         body = [row for number, row in rows if number >= self.start and _is_point(row) and not self._is_comment(row)]
         require(body, "no line has three numbers")
-        self.width = max(map(len, body)) if self.separator else len(body[0])
+        self.width = max(map(len, body)) if self.separator else len(body[len(body) // 2])
         self.columns = self._columns([row + [""] * (self.width - len(row)) for row in body])
 
     def _is_comment(self, row: list[str]) -> bool:
-        return row[0].startswith(tuple(_MARKS)) and row[0].lower() != "#n/a" and not (self.labelled and _is_point(row))
+        is_cell = re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", row[0]) or (self.labelled and _is_point(row))  # Or its error.
+        return row[0].startswith(tuple(_MARKS)) and not is_cell
 
     def _columns(self, body: list[list[str]]) -> list[int]:
         filled = [[cell for cell in column if cell.lower() not in _MISSING] for column in zip(*body, strict=False)]

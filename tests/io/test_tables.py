@@ -91,6 +91,8 @@ def test_variations_give_the_same_points(name, block, tmp_path, monkeypatch):
         ("x,y,z\n", "no line has three numbers"),
         ("nan nan nan\n", "not finite"),
         ("", "empty"),
+        ("about 0.5\t1.5\t2.5\n1.5\t2\t3\n4\t5\t6\n", "line 1"),
+        ("#DIV/0!,1.5,2.5\n1.5,2,3\n", "line 1 is an incomplete point"),
         ("a,b,c,d\n1.5,2,3,4\n", "does not say which columns"),
         ("time,x,y\n1.5,2,3\n", "does not say which columns"),
         ("lat,lon,alt\n1.5,2,3\n", "does not say which columns"),
