@@ -1,8 +1,10 @@
 """Binary arrays of points: NPY, NPZ, HDF5 and LAS."""
 
 import importlib
+import io
 import math
 import re
+import struct
 import zipfile
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -18,6 +20,8 @@ from mlpcm_jax.runtime.extras import require_extra
 _USUAL_KEYS = "points xyz pointcloud point_cloud vertices pos positions coords coord coordinates verts pts pc data"
 _OTHER_KEYS = re.compile(r"normals?|colou?rs?|rgba?|faces|triangles|labels?|features?|latents", re.IGNORECASE)
 _MOST_COLUMNS = 16
+_MOST_HEADER_BYTES = 12_000  # Of an NPY file. NumPy refuses longer ones.
+_LAS_RECORD_BYTES = 54  # The least that a variable-length record takes.
 
 
 def _extra(module: str, extra: str) -> Any:
@@ -40,8 +44,11 @@ def coordinates(array: np.ndarray) -> np.ndarray:
 
 
 def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    is_first = np.lib.format.read_magic(file) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(file)
+    start = io.BytesIO(file.read(_MOST_HEADER_BYTES))  # NumPy would allocate any length that the header declares.
+    is_first = np.lib.format.read_magic(start) == (1, 0)
+    header = (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(start)
+    file.seek(start.tell())
+    return header
 
 
 def _read_npy(file: IO[bytes], size: int) -> np.ndarray:
@@ -118,7 +125,10 @@ def read_hdf5(path: Path, options: Options) -> Contents:
 
 
 def read_las(path: Path, options: Options) -> Contents:
-    with _extra("laspy", "las").open(path) as reader:
+    with path.open("rb") as file:
+        offset, records = struct.unpack_from("<II", file.read(104).ljust(104, b"\0"), 96)
+    check_complete(max(offset, records * _LAS_RECORD_BYTES), path.stat().st_size, "bytes")
+    with _extra("laspy", "las").open(path, read_evlrs=False) as reader:
         header = reader.header
         count = check_count(header.point_count)
         if not header.are_points_compressed:

@@ -90,6 +90,8 @@ class GraphConfig:
     """Graph layers within a level, both on the way down and up. In the last level, attention blocks."""
     neighbours: Count = 12
     """Edges into each point from its own level."""
+    mirror: Literal["none", "x", "y", "z"] = "none"
+    """For shapes that are often symmetric along this axis: points also read those near their mirror image."""
     condition_width: Count = 64
     """The embedding of the shape code, the time and the condition."""
 

@@ -107,6 +107,8 @@ class _LatentStage(Stage[Config]):
 
 class PriorStage(_LatentStage):
     name = "prior"
+    code_draws = 1
+    """How many times as often as the super-points the shape code is noised."""
 
     @property
     def model_groups(self) -> tuple[str, ...]:
@@ -153,11 +155,10 @@ class PriorStage(_LatentStage):
                 teacher, encoding.points, point_key, settings.time_power, model.prediction != "v", model.start_time
             )
         # These networks are cheap beside the encoder, so each shape is noised several times.
-        *levels, condition = _repeated(
-            (encoding.upper.values, encoding.anchors, context.condition), settings.upper_draws
-        )
-        for level, (values, anchors) in enumerate(zip(*levels, strict=True)):
+        for level, rows in enumerate(zip(encoding.upper.values, encoding.anchors, strict=True)):
             if (name := f"upper_{level}") in self.networks:
+                draws = settings.upper_draws * (self.code_draws if level == 0 else 1)
+                values, anchors, condition = _repeated((*rows, context.condition), draws)
                 denoiser = upper_denoiser(model, weights[name], anchors, condition)
                 loss = denoising_loss(denoiser, values, jax.random.fold_in(upper_key, level), power=1.0)
                 metrics[f"denoising_z{len(encoding.anchors) - level}"] = loss
@@ -168,6 +169,7 @@ class UpperStage(PriorStage):
     """The upper priors alone. They need many shapes of few numbers, where the teacher needs few of many."""
 
     name, part_of = "upper", "prior"
+    code_draws = 6
 
     @property
     def settings(self) -> StageConfig:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mlpcm_jax import ops
@@ -115,6 +116,12 @@ class GraphUNet(nn.Module):
             features = start(level)
             if level:
                 edges = find_edges(model, points[level], points[level - 1], config.neighbours, spacings[level - 1])
+                features = layer(level, features, skips[-1], edges)
+            if level and config.mirror != "none":
+                images = points[level - 1] * np.where([axis == config.mirror for axis in "xyz"], -1, 1).astype(
+                    np.float32
+                )
+                edges = find_edges(model, points[level], images, config.neighbours, spacings[level - 1])
                 features = layer(level, features, skips[-1], edges)
             for _ in range(config.layers[level]):
                 if level < last:
