@@ -18,4 +18,4 @@ def join(flags: argparse.Namespace) -> None:
     if any(given):
         require(all(given), "--coordinator, --processes and --process-id go together")
         require(0 <= flags.process_id < flags.processes, f"--process-id must be from 0 to {flags.processes - 1}")
-    hosts.join(flags.coordinator, flags.processes, flags.process_id)
+    hosts.join(hosts.Job(flags.coordinator, flags.processes, flags.process_id) if any(given) else None)

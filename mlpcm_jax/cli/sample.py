@@ -26,7 +26,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     batches = model_flags.generator(flags).sample_batches(
         flags.count, flags.seed, points=flags.points, **model_flags.sampler_options(flags)
     )
-    if not devices.is_main():  # It computes its rows, and the main process writes all.
+    if devices.is_main():
+        output.Output(flags).shapes(f"seed{flags.seed}", flags.count, itertools.chain.from_iterable(batches))
+    else:  # It computes its rows, and the main process writes all.
         collections.deque(batches, 0)
-        return
-    output.Output(flags).shapes(f"seed{flags.seed}", flags.count, itertools.chain.from_iterable(batches))
+    devices.wait_for_all()  # A host that left early would time out at JAX's last barrier, and end the others.

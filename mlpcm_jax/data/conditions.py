@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from mlpcm_jax.data.config import DataConfig
 from mlpcm_jax.data.synsets import class_name
 from mlpcm_jax.runtime.checks import require
-from mlpcm_jax.runtime.storage import local_copy
+from mlpcm_jax.runtime.storage import local_copy, location
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ def _file(config: DataConfig) -> Path | None:
         return None if config.conditions == "none" else local_copy(config.conditions)
     if config.path == "builtin" or config.path.startswith("tfds:"):
         return None
-    beside = local_copy(config.path) / "conditions.npz"
-    return beside if beside.exists() else None
+    beside = location(config.path) / "conditions.npz"
+    return local_copy(beside) if beside.exists() else None
 
 
 def read_vectors(config: DataConfig, names: Sequence[str]) -> np.ndarray | None:

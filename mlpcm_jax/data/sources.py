@@ -13,7 +13,7 @@ import numpy as np
 from mlpcm_jax.data import layouts, procedural
 from mlpcm_jax.data.config import DataConfig, Reading
 from mlpcm_jax.data.reading import Shape, are_arrays, read_files, report_skipped
-from mlpcm_jax.data.synsets import class_name
+from mlpcm_jax.data.synsets import SYNSETS, class_name
 from mlpcm_jax.runtime.caches import cache_folder
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.storage import local_copy
@@ -55,11 +55,17 @@ def _builtin(classes: list[str], count: int, points: int) -> Splits:
     return {"train": shapes[_BUILTIN_VALIDATION:], "validation": shapes[:_BUILTIN_VALIDATION]}
 
 
+def local_folder(path: str | os.PathLike[str], classes: str) -> Path:
+    """Of a bucket, only the folders of these classes are copied."""
+    names = layouts.parse_classes(classes)
+    return local_copy(path, {*names, *(SYNSETS[name] for name in names if name in SYNSETS)})
+
+
 def prepare(config: DataConfig) -> Any:
     """The TFDS builder of the folder that `config` names, prepared now unless it has been."""
     from mlpcm_jax.data import prepared  # TFDS is slow to import.
 
-    root = local_copy(config.path)
+    root = local_folder(config.path, config.classes)
     data_dir = Path(config.prepared_path).expanduser() if config.prepared_path else cache_folder("datasets")
     return prepared.prepare(
         root.resolve().name, layouts.scan(root, layouts.parse_classes(config.classes)), config, data_dir
@@ -87,7 +93,7 @@ def _find(config: DataConfig, points: int) -> tuple[Splits, int]:
         return _builtin(layouts.parse_classes(config.classes), config.builtin_shapes, max(2048, 4 * points)), 0
     if config.path.startswith("tfds:"):
         return _from_tfds(config, already_prepared=True)
-    root = local_copy(config.path)
+    root = local_folder(config.path, config.classes)
     config = dataclasses.replace(config, path=str(root))
     if (root / "dataset_info.json").exists():
         return _from_tfds(config, already_prepared=True)
@@ -154,7 +160,7 @@ def split_files(
     path: str | os.PathLike[str], split: Literal["train", "validation"], classes: str = ""
 ) -> list[layouts.File]:
     """Of a folder with splits, the files for training, or else for validation or test. Of any other, all."""
-    files = layouts.scan(local_copy(path), layouts.parse_classes(classes))
+    files = layouts.scan(local_folder(path, classes), layouts.parse_classes(classes))
     for name in ("train",) if split == "train" else ("validation", "test"):
         if chosen := [file for file in files if file.split == name]:
             return chosen

@@ -22,7 +22,8 @@ def cores() -> int:
 
 @functools.cache
 def _mesh() -> jax.sharding.Mesh:
-    return jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+    """`jax.make_mesh` refuses devices of several slices, which every job on several GPU nodes has."""
+    return jax.sharding.Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
 
 
 def replicated() -> NamedSharding:
@@ -63,12 +64,17 @@ def is_main() -> bool:
     return jax.process_index() == 0
 
 
+def wait_for_all() -> None:
+    """Returns once every host has got here."""
+    int(largest(0))
+
+
 def on_main(action: Callable[[], object]) -> None:
     """Runs `action` on the main process, after every host has got here and before any goes on."""
-    int(largest(0))
+    wait_for_all()
     if is_main():
         action()
-    int(largest(0))
+    wait_for_all()
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,6 +26,14 @@ def location(path: AnyPath) -> epath.Path:
     return epath.Path(path)
 
 
+def forget_listings(path: AnyPath) -> None:
+    """gcsfs remembers what a folder held, and would not see what another process has written or moved since."""
+    if is_remote(path):
+        import fsspec
+
+        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()  # The instance that `epath` uses.
+
+
 def write_bytes(path: AnyPath, content: bytes, replace: bool = True) -> None:
     """The file is never seen, or left, half written. Without `replace`, a local one that exists is an error."""
     if is_remote(path):  # An object appears only when its upload is complete.
@@ -44,8 +53,11 @@ def write_bytes(path: AnyPath, content: bytes, replace: bool = True) -> None:
         partial.unlink(missing_ok=True)
 
 
-def local_copy(source: AnyPath) -> Path:
-    """`source` itself, or for a remote file or folder an up-to-date copy in the user's cache."""
+def local_copy(source: AnyPath, folders: Collection[str] = ()) -> Path:
+    """`source` itself, or for a remote file or folder an up-to-date copy in the user's cache.
+
+    If some subfolders have one of the lower-case names `folders`, the other subfolders beside them are left out.
+    """
     if not is_remote(source):
         return Path(source).expanduser()
     require_extra("gcs", os.fspath(source))
@@ -57,7 +69,14 @@ def local_copy(source: AnyPath) -> Path:
     objects = {name: info for name, info in store.find(key, detail=True).items() if not name.endswith("/")}
     if not objects:
         raise FileNotFoundError(f"{source} does not exist")
-    home = cache_folder("copies") / hashlib.sha256(key.encode()).hexdigest()[:16]
+    parents = {name: Path(name).relative_to(key).parents[:-1] for name in objects}
+    named = {folder.parent for above in parents.values() for folder in above if folder.name.lower() in folders}
+    objects = {
+        name: info
+        for name, info in objects.items()
+        if all(x.parent not in named or x.name.lower() in folders or "split" in x.name for x in parents[name])
+    }
+    home = cache_folder("copies") / hashlib.sha256(" ".join([key, *sorted(folders)]).encode()).hexdigest()[:16]
     root, index = home / "copy" / Path(key).name, home / "versions.json"
     copies = {name: root / Path(name).relative_to(key) for name in objects}
     wanted = {name: [info["size"], str(info.get("generation", info.get("mtime")))] for name, info in objects.items()}

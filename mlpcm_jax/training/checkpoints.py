@@ -1,6 +1,9 @@
 """A stage's Orbax checkpoints: written in the background and atomically, and verified when read."""
 
 import contextlib
+import json
+import re
+import time
 import zlib
 from collections.abc import Iterator
 
@@ -10,9 +13,21 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from mlpcm_jax.runtime import devices
-from mlpcm_jax.runtime.storage import is_remote
+from mlpcm_jax.runtime.storage import forget_listings, is_remote
 from mlpcm_jax.runtime.terminal import console
 from mlpcm_jax.training.step import State
+
+_SOUND, _DAMAGED, _UNREACHABLE = range(3)
+_PAUSES = (1, 4, 16)  # Seconds before each further try.
+# TensorStore's statuses for files that are there but wrong, or that are missing.
+_DAMAGE = re.compile(r"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|checksum")
+
+
+def _is_damage(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    unreadable = isinstance(error, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError)
+    return unreadable or bool(_DAMAGE.search(str(error))) or _is_damage(error.__cause__)
 
 
 def _checksum(state: State) -> int:
@@ -56,15 +71,33 @@ class Checkpoints(contextlib.AbstractContextManager):
                 step, args=ocp.args.StandardSave(state), force=True, custom_metadata={"crc32": _checksum(state)}
             )
 
-    def _read(self, step: int, like: State) -> State | None:
+    def _try_reading(self, step: int, like: State) -> State | Exception:
         try:
             state = self._manager.restore(step, args=ocp.args.StandardRestore(like))
-            if self._manager.metadata(step).custom_metadata["crc32"] != _checksum(state):
-                raise ValueError("its checksum differs")
+            same = self._manager.metadata(step).custom_metadata["crc32"] == _checksum(state)
         except Exception as error:  # Orbax and TensorStore raise many kinds.
-            console.print(f"checkpoint {self._folder / str(step)} is damaged: {' '.join(str(error).split())[:200]}")
-            state = None
-        return None if int(devices.largest(state is None)) else state
+            try:  # Without these, Orbax goes on, and fails later for a reason that hides the cause.
+                for name in ("_CHECKPOINT_METADATA", "default/_METADATA"):
+                    json.loads((self._folder / str(step) / name).read_bytes())
+            except Exception as cause:
+                return cause
+            return error
+        return state if same else ValueError("its checksum differs")
+
+    def _read(self, step: int, like: State) -> State | None:
+        """None if the checkpoint is damaged. A fault of the network or the disk is tried again, and then raised."""
+        for pause in (*_PAUSES, None):
+            result = self._try_reading(step, like)
+            own = _SOUND if isinstance(result, State) else _DAMAGED if _is_damage(result) else _UNREACHABLE
+            cause = " ".join(str(result).split())[:200] if own else "another host could not read it"
+            if (worst := int(devices.largest(own))) != _UNREACHABLE:
+                break
+            if pause is None:
+                raise OSError(f"cannot read {self._folder / str(step)}, which is left as it is: {cause}")
+            time.sleep(pause)
+        if worst == _DAMAGED:
+            console.print(f"checkpoint {self._folder / str(step)} is damaged: {cause}")
+        return result if isinstance(result, State) and worst == _SOUND else None
 
     def restore(self, shapes: State) -> State | None:
         """The newest sound checkpoint, on every device however many wrote it, or None if there are none."""
@@ -91,4 +124,5 @@ class Checkpoints(contextlib.AbstractContextManager):
 
         self._manager.close()
         devices.on_main(move)
+        forget_listings(self._folder)
         self._manager = self._open()

@@ -11,7 +11,7 @@ from etils import epath
 from filelock import FileLock, Timeout
 
 from mlpcm_jax.runtime import devices
-from mlpcm_jax.runtime.storage import is_remote
+from mlpcm_jax.runtime.storage import forget_listings, is_remote
 
 _BEAT_SECONDS = 10.0
 
@@ -26,11 +26,12 @@ def _lease(workdir: epath.Path) -> Iterator[None]:
     path, done = workdir / "lock", threading.Event()
 
     def read() -> str | None:
+        forget_listings(path)
         return path.read_text() if path.exists() else None
 
     def beat() -> None:
         while not done.wait(_BEAT_SECONDS):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):  # gcsfs's HttpError is no OSError. The next beat tries again.
                 path.write_text(uuid.uuid4().hex)
 
     if (seen := read()) is not None:

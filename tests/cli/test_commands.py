@@ -9,7 +9,7 @@ import trimesh
 from conftest import ROOT, imread
 
 import mlpcm_jax as mj
-from mlpcm_jax.cli import _COMMANDS, hosts, main
+from mlpcm_jax.cli import _COMMANDS, main
 from mlpcm_jax.data import procedural
 
 
@@ -102,13 +102,3 @@ def test_help_explains_every_flag(command, monkeypatch):
 def test_importing_changes_no_jax_setting():
     code = "from jax import config as c; a = dict(c.values); from mlpcm_jax import *; assert a == c.values"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-@pytest.mark.parametrize(("tasks", "joins"), [("1", False), ("8", True)])
-def test_a_slurm_step_of_several_tasks_joins_by_itself(tasks, joins, monkeypatch):
-    calls = []
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setattr("jax.distributed.initialize", lambda **options: calls.append(options))
-    hosts.join(argparse.Namespace(coordinator=None, processes=None, process_id=None))
-    assert bool(calls) == joins

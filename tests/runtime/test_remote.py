@@ -4,13 +4,16 @@ import shutil
 import sys
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
+import soak
 from conftest import logged, tiny_config
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 import mlpcm_jax as mj
+from mlpcm_jax.data import sources
 from mlpcm_jax.runtime import storage
 from mlpcm_jax.training import checkpoints, lock
 
@@ -49,6 +52,33 @@ def test_a_copy_follows_its_source(bucket):
     assert (copy / "a").stat().st_ctime_ns == untouched
     with pytest.raises(FileNotFoundError):
         storage.local_copy("gs://bucket/none")
+
+
+def test_only_the_classes_asked_for_are_copied(bucket):
+    names = ["03001627/train/a.npy", "02958343/train/a.npy", "all.csv", "train_test_split/list.json"]
+    for name in names:
+        storage.write_bytes(f"gs://bucket/data/{name}", b"1")
+    copy = sources.local_folder("gs://bucket/data", "chair")
+    assert [(copy / name).exists() for name in names] == [True, False, True, True]
+
+
+def test_a_lease_outlives_a_failing_bucket_and_is_seen_through_stale_listings(bucket, monkeypatch):
+    workdir, calls = storage.location("gs://bucket/run"), []
+    write, store = type(workdir).write_text, fsspec.get_filesystem_class("gcs")
+
+    def failing(path, text):
+        calls.append("write")
+        if calls.count("write") in (2, 3):
+            raise type("HttpError", (Exception,), {})("503")
+        write(path, text)
+
+    monkeypatch.setattr(type(workdir), "write_text", failing)
+    monkeypatch.setattr(store, "invalidate_cache", lambda *_: calls.append("forget"))
+    with lock.holding(workdir):
+        soak.wait_for(lambda: calls.count("write") > 3)
+        with pytest.raises(BlockingIOError), lock.holding(workdir):
+            pass
+    assert calls.count("forget") == 4  # Before each look at the lock.
 
 
 def test_a_live_lease_holds_and_an_abandoned_one_does_not(bucket):

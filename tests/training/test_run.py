@@ -1,8 +1,10 @@
+import contextlib
 import re
 import shutil
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from conftest import checked, logged, stages, tiny_config
 
@@ -182,6 +184,24 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(copy, finished, damag
     shutil.rmtree(copy / "distill/checkpoints/6")
     with pytest.raises(OSError, match=r"no checkpoint in .* can be read"):
         mj.train(tiny_config(), copy)
+
+
+@pytest.mark.parametrize("failures", [2, 99])
+def test_a_fault_of_the_network_sets_no_checkpoint_aside(copy, finished, failures, monkeypatch):
+    restore, left = ocp.CheckpointManager.restore, iter(range(failures))
+
+    def failing(*arguments, **options):
+        if next(left, None) is not None:
+            raise ValueError("UNAVAILABLE: connection reset")
+        return restore(*arguments, **options)
+
+    monkeypatch.setattr(ocp.CheckpointManager, "restore", failing)
+    monkeypatch.setattr("mlpcm_jax.training.checkpoints._PAUSES", (0, 0))
+    (copy / "distill.safetensors").unlink()
+    with pytest.raises(OSError, match="left as it is") if failures == 99 else contextlib.nullcontext():
+        mj.train(tiny_config(), copy)
+        assert same_weights(copy, finished)
+    assert sorted(path.name for path in copy.glob("distill/*checkpoint*/*")) == ["6", "8"]
 
 
 @on_cpu
