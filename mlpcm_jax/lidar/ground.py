@@ -1,4 +1,7 @@
-"""Ground segmentation: one RANSAC plane, as in the paper, and by default a correction to it in each region."""
+"""Ground segmentation, for any sensor and without its height. Lengths are metres.
+
+RANSAC finds the dominant plane, as in the paper. By default the ground then grows outwards from it, a region at a time.
+"""
 
 from typing import Literal
 
@@ -7,113 +10,84 @@ from numpy.typing import ArrayLike
 
 from mlpcm_jax.runtime.checks import require
 
-_THICKNESS = 0.15  # Metres above the surface that still count as ground.
-_MOST_TILT = np.radians(25)
-_HYPOTHESES = 256  # Planes that RANSAC tries.
-_VOTERS = 2048  # Points that judge them.
-_FEWEST_POINTS = 30
-_LEAST_FRACTION = 0.1  # Of the voters, on the plane.
-_LEAST_CONTRAST = 2.0  # Their ratio to those in the layer above.
-_LEAST_SPREAD = 1.0  # Metres, across the plane's narrower direction.
-_FITTED_POINTS = 32_768
-# Regions are sectors of rings that widen with range, as the scan lines spread.
-_FIRST_RING = 4.0  # Metres.
-_RING_GROWTH = 1.3
-_RINGS = 16
-_SECTORS = 48
-_KERB = 0.2  # Metres by which the ground may step up from one region to the next.
-_GRADE = 0.12  # And the slope at which it may rise.
+_FARTHEST_SENSOR = 70.0  # From the origin. A cloud that lies mostly farther out is in map coordinates.
+_MOST_TILT = 0.5  # The slope of the dominant plane.
+_HYPOTHESES = 128  # Planes that RANSAC tries.
+_VOTERS = 512  # Cells that judge them.
+_ON_PLANE = 0.1  # How far from a plane a cell votes for it.
+_OFF_PLANE = 0.35  # And how far under or over it a cell lies clear of it.
+_FEWEST_SEEDS = 20
+_LEAST_SPREADS = (0.2, 1.0)  # The standard deviations of ground along its narrower and wider direction.
 
 
-def _dominant_plane(points: np.ndarray) -> np.ndarray | None:
-    """(N, 3) -> (a, b, c) of z = a x + b y + c, or None if no level plane is wide, well filled and at the bottom."""
+def _dominant_plane(lowest: np.ndarray, is_open: np.ndarray) -> np.ndarray | None:
+    """(a, b, c) of z = a x + b y + c, from each cell's lowest point (C, 3), or None if no plane is level enough."""
     random = np.random.default_rng(0)
-    voters = points[random.integers(len(points), size=_VOTERS)]
-    low = voters[voters[:, 2] <= np.median(voters[:, 2])]
-    first, second, third = low[random.integers(len(low), size=(3, _HYPOTHESES))]
+    chosen = random.integers(len(lowest), size=_VOTERS)
+    voters, seeds = lowest[chosen], lowest.compress(is_open, 0) if is_open.any() else lowest
+    # A ceiling may have most of the cells, so the hypotheses come from ever lower ones.
+    seeds = seeds[np.argsort(seeds[:: -(-len(seeds) // 2048), 2]) * -(-len(seeds) // 2048)]
+    first, second, third = seeds[
+        (random.random((3, _HYPOTHESES)) * np.geomspace(0.03, 1, _HYPOTHESES) * len(seeds)).astype(int)
+    ]
     normals = np.cross(second - first, third - first)
-    level = np.abs(normals[:, 2]) > np.cos(_MOST_TILT) * np.linalg.norm(normals, axis=1)
+    level = np.hypot(*normals.T[:2]) < _MOST_TILT * np.abs(normals[:, 2])
     if not level.any():
         return None
     normals = normals[level] / normals[level, 2:]
-    heights = normals @ voters.T - (normals * first[level]).sum(1, keepdims=True)
-    # Nothing lies under the ground, so points below a plane vote against it.
-    votes = (np.abs(heights) < _THICKNESS).sum(1) - (heights < -3 * _THICKNESS).sum(1)
-    height = heights[votes.argmax()]
-    inliers = voters[np.abs(height) < _THICKNESS]
-    # A cut through walls and cars also holds many points, but hardly more than the layer above it.
-    above = np.sum(np.abs(height - 2 * _THICKNESS) < _THICKNESS)
-    if votes.max() < _LEAST_FRACTION * _VOTERS or len(inliers) < _LEAST_CONTRAST * above:
-        return None
-    if np.linalg.eigvalsh(np.cov(inliers[:, :2].T))[0] < _LEAST_SPREAD**2:
-        return None
+    heights = np.einsum("hc,cv->hv", normals, voters.T.copy()) - (normals * first[level]).sum(1, keepdims=True)
+    on = (np.abs(heights) < _ON_PLANE) & is_open[chosen]
+    under, over = (heights < -_OFF_PLANE).sum(1), ((heights > _OFF_PLANE) & ~is_open[chosen]).sum(1)
+    # Things stand on the ground, and hang under a ceiling.
+    votes = np.where(under > 5 * over + _VOTERS / 20, -np.inf, on.sum(1) - under)
+    best = votes.argmax()
+    inliers = seeds[np.abs((seeds - first[level][best]) @ normals[best]) < _ON_PLANE].astype(np.float64)
     return np.linalg.lstsq(np.c_[inliers[:, :2], np.ones(len(inliers))], inliers[:, 2])[0]
 
 
-def _fit_regions(region: np.ndarray, x: np.ndarray, y: np.ndarray, height: np.ndarray) -> np.ndarray:
-    """(N,) each -> (3, regions): a, b and c of the ground's height, a x + b y + c, in each region."""
-    count = _RINGS * _SECTORS
-    sizes = np.bincount(region, minlength=count)
-    # Each plane starts level at a low quantile, which a few reflections from under the road do not move.
-    lowest = np.append(height[np.lexsort((height, region))], 0)[np.cumsum(sizes) - sizes + sizes // 20]
-    a, b, c = np.zeros(count), np.zeros(count), lowest
-    for _ in range(3):
-        near = np.abs(height - a[region] * x - b[region] * y - c[region]) < _THICKNESS
-        where, u, v, h = region[near], x[near], y[near], height[near]
-        support = np.bincount(where, minlength=count)
-        mu, mv, mh, uu, uv, vv, uh, vh = (
-            np.bincount(where, term, count) / np.maximum(support, 1)
-            for term in (u, v, h, u * u, u * v, v * v, u * h, v * h)
-        )
-        # The ridge keeps the plane level across a region that holds one scan line, or the foot of a wall.
-        uu, uv, vv, uh, vh = uu - mu**2 + 0.02, uv - mu * mv, vv - mv**2 + 0.02, uh - mu * mh, vh - mv * mh
-        a, b = np.array([vv * uh - uv * vh, uu * vh - uv * uh]) / (uu * vv - uv**2)
-        c = mh - a * mu - b * mv
+def _is_wide(seeds: np.ndarray) -> bool:
+    enough = len(seeds) >= _FEWEST_SEEDS
+    return enough and bool((np.linalg.eigvalsh(np.cov(seeds[:, 0], seeds[:, 1])) > np.square(_LEAST_SPREADS)).all())
 
-    # Outwards along each sector, a region whose lowest surface is too high to drive to is a roof or a hedge.
-    planes = np.array([a, b, c]).reshape(3, _RINGS, _SECTORS)
-    reach, level, found = (value.reshape(_RINGS, _SECTORS) for value in (np.hypot(mu, mv), mh, support >= 3))
-    last_reach, last_level = np.full(_SECTORS, _FIRST_RING), np.zeros(_SECTORS)
-    for ring in range(_RINGS):
-        rise, allowed = level[ring] - last_level, _KERB + _GRADE * np.maximum(reach[ring] - last_reach, 0)
-        sound = found[ring] & (rise < allowed) & (rise > -2 * allowed)
-        last_reach, last_level = np.where(sound, reach[ring], last_reach), np.where(sound, level[ring], last_level)
-        planes[:, ring] = np.where(sound, planes[:, ring], np.outer([0, 0, 1], last_level))
-    return planes.reshape(3, count)
+
+def _is_ground(x: np.ndarray, y: np.ndarray, z: np.ndarray, method: str) -> np.ndarray:
+    from mlpcm_jax.lidar import cells  # Numba is slow to import.
+
+    cell_of, rows, regions, is_open = cells.fill(cells.grid_indices(x, y), x, y, z)
+    lowest, nothing = rows[:, :3], np.zeros(len(x), bool)
+    if (plane := _dominant_plane(lowest, is_open)) is None:
+        return nothing
+    if method == "plane":
+        a, b, c = plane.tolist()
+        found = _is_wide(lowest[is_open & (np.abs(lowest @ [-a, -b, 1] - c) < _ON_PLANE)])
+        return z - (a * x + b * y + c) < cells.THICKNESS if found else nothing
+    planes, is_seed = cells.grow(rows, regions, is_open, plane)
+    found = _is_wide(lowest.compress(is_seed, 0))
+    return cells.on_surface(x, y, z, cell_of, rows, regions, is_open, planes, is_seed) if found else nothing
 
 
 def ground_mask(points: ArrayLike, method: Literal["regions", "plane"] = "regions") -> np.ndarray:
-    """(N, 3) -> (N,) bool: the points on or under the ground. A cloud without ground has none.
+    """(N, 3) or (N, 3 + C) -> (N,) bool: the points on the ground. A cloud without ground has none.
 
-    "plane" is the paper's single plane. "regions" follows slopes, camber and kerbs. Neither needs the sensor's
-    height. Missing returns, at the origin or not finite, are never ground.
+    "plane" is the paper's single RANSAC plane. "regions" follows slopes, camber and kerbs. Missing returns, at the
+    origin or not finite, are never ground.
     """
     cloud = np.asarray(points)
-    require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
+    require(cloud.ndim == 2 and cloud.shape[1] >= 3, f"points must have shape (N, 3) or (N, 3 + C), not {cloud.shape}")
     require(method in ("regions", "plane"), f'method must be "regions" or "plane", not {method!r}')
     mask = np.zeros(len(cloud), bool)
-    x, y, z = np.ascontiguousarray(cloud.T, np.result_type(cloud.dtype, np.float32))
+    x, y, z = (np.ascontiguousarray(cloud[:, i], np.result_type(cloud.dtype, np.float32)) for i in range(3))
     size = np.abs(x) + np.abs(y) + np.abs(z)
-    returned = np.isfinite(size) & (size > 0)
-    if not returned.all():
+    returned = (size > 0) & (size < np.inf)
+    if not (complete := returned.all()):
         x, y, z = x[returned], y[returned], z[returned]
-    if len(x) < _FEWEST_POINTS:
+    if len(x) < _FEWEST_SEEDS:
         return mask
-    some = slice(None, None, -(-len(x) // _FITTED_POINTS))
-    middle = np.median(x[some]), np.median(y[some])
-    if np.hypot(*middle) > _FIRST_RING * _RING_GROWTH ** (_RINGS // 2):  # In map coordinates, the sensor is there.
-        x, y = x - middle[0], y - middle[1]
-    plane = _dominant_plane(np.stack([x[some], y[some], z[some]], -1, dtype=np.float64))
-    if plane is None:
-        return mask
-    a, b, c = plane.tolist()
-    height = z - (a * x + b * y + c)
-    if method == "regions":
-        ring = np.log(np.maximum(x * x + y * y, 1) / _FIRST_RING**2) / float(2 * np.log(_RING_GROWTH))
-        sector = ((np.arctan2(y, x) + np.pi) * (_SECTORS / (2 * np.pi))).astype(np.int32) % _SECTORS
-        region = np.clip(ring, 0, _RINGS - 1).astype(np.int32) * _SECTORS + sector
-        planes = _fit_regions(region[some], *(values[some].astype(np.float64) for values in (x, y, height)))
-        a, b, c = planes.astype(np.float32).take(region, 1)
-        height -= a * x + b * y + c
-    mask[returned] = height < _THICKNESS
+    if 2 * np.count_nonzero(size > _FARTHEST_SENSOR) > len(x):
+        x, y, z = (values - np.median(values) for values in (x, y, z))
+    x, y, z = (values.astype(np.float32, copy=False) for values in (x, y, z))
+    found = _is_ground(x, y, z, method)
+    if complete:
+        return found
+    mask[returned] = found
     return mask

@@ -5,7 +5,7 @@ from scipy.spatial.transform import Rotation
 
 import mlpcm_jax as mj
 from mlpcm_jax.data import procedural
-from mlpcm_jax.lidar import Filters, ground_mask, preprocess
+from mlpcm_jax.lidar import Filters, ground_mask, preprocess, simulation
 from mlpcm_jax.lidar.sweeps import looks_like_a_sweep
 
 
@@ -18,6 +18,35 @@ def test_ground_of_a_labelled_sweep():
     truth = np.isin(np.fromfile(folder / "000000.label", "<u4") & 0xFFFF, [40, 44, 48, 49, 60, 72])
     points = mj.io.read_points(folder / "000000.bin")
     assert f1(ground_mask(points), truth) > max(0.95, f1(ground_mask(points, "plane"), truth))
+
+
+@pytest.mark.parametrize("sensor", simulation.SENSORS)
+@pytest.mark.parametrize("place", simulation.PLACES)
+def test_ground_of_any_sensor_and_place_in_any_order(place, sensor):
+    random = np.random.default_rng(5)
+    few = simulation.SENSORS[sensor]._replace(rays=min(simulation.SENSORS[sensor].rays, 40_960))
+    points, truth = simulation.scan(simulation.PLACES[place](random), few, random)
+    mask, order = ground_mask(points), random.permutation(len(points))
+    # A sensor that looks up sees a hundred times more of a corridor's walls than of its floor.
+    assert f1(mask, truth) > (0.85 if (place, sensor) == ("corridor", "looking up") else 0.95)
+    rounded = np.c_[points, truth].astype(np.float16)  # With many ties, and a further column.
+    np.testing.assert_array_equal(ground_mask(rounded[order]), ground_mask(rounded)[order])
+
+
+def test_the_simulator_puts_points_on_its_surfaces(random):
+    wall = np.array([[10, 0, 0, 1, 5, 9, 0.0]])
+    place = simulation.Place(lambda x, y: 0.1 * y, wall, np.zeros((0, 4)), ceiling=3.0)
+    points, is_ground = simulation.scan(place, simulation.Sensor(16, -15, 15, 1.0, 3200), random, heading=np.pi / 2)
+    x, y, z = -points[:, 1], points[:, 0], points[:, 2] + 1
+    np.testing.assert_allclose(z[is_ground], 0.1 * y[is_ground], atol=0.03)
+    assert np.minimum(np.abs(x - 9), np.abs(z - 3))[~is_ground].max() < 0.07
+    assert min(is_ground.sum(), np.sum(np.abs(x - 9) < 0.07), np.sum(z > 2.9)) > 200
+
+
+def test_the_road_of_a_128_beam_sweep():
+    points = np.load(shared("data/lidar/other/street_128_beams.npy"))
+    reach = np.hypot(*points.T[:2].astype(float))
+    assert ground_mask(points)[(reach > 3) & (reach < 12) & (np.abs(points[:, 2]) < 0.08)].mean() > 0.9
 
 
 def test_regions_follow_a_hill_that_one_plane_misses(random):
