@@ -24,6 +24,8 @@ class StageConfig:
     """Steps over which the learning rate rises."""
     decay_share: Fraction = 0.0
     """The last fraction of the steps, over which it falls to 0."""
+    weight_decay: NonNegative = 0.0
+    """Each step shrinks every matrix by this times the learning rate, which keeps a long run learning."""
     clip: NonNegative = 0.0
     """The largest gradient norm; 0 does not clip."""
     ema: Rate = 0.9999

@@ -88,6 +88,8 @@ def train_step(
     (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, (points, condition), key)
     norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
     direction, optimizer = _direction(stage).update(gradient, state.optimizer, state.params)
+    if decay := settings.weight_decay:
+        direction = jax.tree.map(lambda step, x: step - decay * x if x.ndim > 1 else step, direction, state.params)
     params = {
         name: optax.tree.add_scale(network, rate * stage.rate_factors.get(name, 1), direction[name])
         for name, network in state.params.items()
@@ -96,8 +98,8 @@ def train_step(
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     params, optimizer = optax.tree.where(finite, (params, optimizer), (state.params, state.optimizer))
     # The average remembers at most a tenth of the run so far, or a short run would keep its initial weights.
-    decay = jnp.minimum(settings.ema, state.step / (state.step + 10))
-    average = optax.incremental_update(params, state.average, 1 - decay)
+    memory = jnp.minimum(settings.ema, state.step / (state.step + 10))
+    average = optax.incremental_update(params, state.average, 1 - memory)
     target = {} if stage.target_ema is None else optax.incremental_update(params, state.target, 1 - stage.target_ema)
     skipped = state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
     state = State(state.step + 1, params, optimizer, average, target, *skipped)

@@ -9,6 +9,7 @@ import pytest
 from conftest import logged, stages, tiny_config
 
 import mlpcm_jax as mj
+from mlpcm_jax import presets
 from mlpcm_jax.data import procedural
 from mlpcm_jax.mlpcm import sampling
 from mlpcm_jax.mlpcm.networks.hierarchy import Context
@@ -69,6 +70,32 @@ def test_the_average_and_the_target_network_follow_their_recurrences(random):
     assert np.abs(target - average).max() > 1e-4
     np.testing.assert_allclose([flat(state.average), flat(state.target)], [average, target], atol=1e-6)
     np.testing.assert_array_equal(flat(distill.finish(state.average, None)), flat(state.average))
+
+
+def test_weight_decay_shrinks_matrices_alone(random):
+    points, after = random.normal(size=(4, 128, 3)).astype(np.float32), []
+    for decay in (0.0, 5.0):
+        vae = stages(tiny_config(vae__weight_decay=decay, vae__learning_rate=0.01))[0]
+        before = jax.device_get(initial_state(vae, {}, points).params)
+        after.append(train_step(vae, initial_state(vae, {}, points), {}, points)[0].params)
+    for start, plain, decayed in zip(*map(jax.tree.leaves, (before, *after)), strict=True):
+        np.testing.assert_allclose(plain - decayed, 0.05 * start * (start.ndim > 1), atol=1e-6)
+
+
+def test_the_graph_recipe_learns_in_every_stage(tmp_path):
+    """Graph layers in the denoiser and the decoder, the upper priors apart, and a start from the coarse cloud."""
+    config = tiny_config(data__classes="lamp", prior__steps=100, vae__steps=100, report__log_every=50)
+    config.model.denoiser.update(presets.load("base").model.denoiser)
+    config.model.update(backbone="graph", decoder_layers=1, start_time=100.0)
+    config.model.graph.update(centres=(16,), widths=(16, 32), edge_widths=(8, 8), layers=(1, 1), mirror="z")
+    config.model.sampling.update(points=128, first_renoise=40.0, last_renoise=10.0)
+    config.prior.upper_steps_factor, config.refine.steps = 1.0, 4
+    model = mj.train(config, tmp_path)
+    for stage, name in (("vae", "coarse_z1"), ("upper", "denoising_z1"), ("prior", "denoising_z0")):
+        first, *_, last = logged(tmp_path, stage, name)
+        assert last < first, stage
+    np.testing.assert_array_equal(mj.load(tmp_path).sample(2, steps=2), model.sample(2, steps=2))
+    assert model.sample(2, steps=1).shape == (2, 128, 3)
 
 
 def test_the_kl_weight_rises_linearly_and_weighs_the_divergences(tmp_path):
