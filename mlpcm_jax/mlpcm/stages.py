@@ -130,6 +130,12 @@ class PriorStage(_LatentStage):
         every = networks(self.config.model, "ddim")
         return {"teacher"} if self.config.prior.upper_steps_factor and "teacher" in every else every
 
+    @property
+    def rate_factors(self) -> dict[str, float]:
+        finetune, seen = self.config.finetune, self.settings.steps * self.settings.batch
+        factor = min(1, finetune.most_passes * finetune.shapes / seen) if finetune.shapes else 1
+        return dict.fromkeys(self.networks - {"teacher"}, factor)
+
     def validate(self, model: Model, unseen: np.ndarray) -> Report:
         return validation.samples(model, unseen, "ddim", 20)
 

@@ -1,11 +1,11 @@
 """The settings that every training run has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mlpcm_jax.data.config import DataConfig
 from mlpcm_jax.runtime.checks import require
-from mlpcm_jax.runtime.settings import Count, Fraction, Natural, NonNegative, Positive, Rate
+from mlpcm_jax.runtime.settings import DERIVED, Count, Fraction, Natural, NonNegative, Positive, Rate
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class FinetuneConfig:
     """With `init`, the steps and warm-up of each stage are the preset's times this, unless you set them."""
     learning_rate_factor: Positive = 0.3
     """And likewise its learning rate."""
+    most_passes: Positive = 100.0
+    """MLPCM's upper priors would learn a few shapes by heart. Past this many passes, their rate falls in proportion."""
+
+    shapes: int = field(default=0, metadata=DERIVED)
+    """How many there are to fine-tune on; 0 without `init`."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def _with_data(recipe: Recipe) -> tuple[Recipe, _Data]:
     config = recipe.config
     dataset = sources.load(config.data, config.model.points, config.seed, recipe.preprocess)
     summary = Summary.of(dataset.train)
+    if config.finetune.init:
+        recipe = type(recipe)(settings.replace(config, {"finetune.shapes": len(summary.sizes)}))
     recipe, conditions = recipe.with_data(summary)
     return recipe, _Data(dataset, summary, conditions)
 
