@@ -21,6 +21,11 @@ def squared_distance(a: Sequence[Array], b: Sequence[Array]) -> Array:
     return dx * dx + dy * dy + dz * dz
 
 
+def exactly(operand: Array) -> jax.lax.Precision | None:
+    """The precision for its products. By default a TPU would round float32 to 8 bits first, and a GPU to 11."""
+    return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
+
+
 def sorting_network(size: int) -> Iterator[tuple[int, int]]:
     """The comparators of Batcher's odd-even merge sort, for a power of two."""
     for run in (2**e for e in range(size.bit_length() - 1)):
@@ -29,11 +34,6 @@ def sorting_network(size: int) -> Iterator[tuple[int, int]]:
                 for i in range(first, first + min(gap, size - first - gap)):
                     if i // (2 * run) == (i + gap) // (2 * run):
                         yield i, i + gap
-
-
-def term_count(terms: Callable[..., list[Array]], queries: Array, points: Array) -> int:
-    """How many values `terms` gives for the channels of one query and one point."""
-    return len(jax.eval_shape(terms, [0.0] * queries.shape[-1], [0.0] * points.shape[-1]))
 
 
 def round_up(size: int, multiple: int) -> int:

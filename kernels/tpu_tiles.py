@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from .common import call_varying, round_up, squared_distance
+from .common import call_varying, round_up
 
 SUBLANES, LANES = 8, 128
 NOWHERE = np.float32(2**24)
@@ -35,18 +35,15 @@ def positions(shape: tuple[int, int], axis: int, first: Array | int = 0) -> Arra
     return (lax.broadcasted_iota(jnp.int32, shape, axis) + first).astype(jnp.float32)
 
 
-def channels(ref: Any, axis: int) -> list[Array]:
+def channels(block: Array, axis: int) -> list[Array]:
     """The rows (axis 0) or columns (axis 1) of a block, each still two-dimensional so that they broadcast."""
-    block = ref[...]
     return [lax.slice_in_dim(block, i, i + 1, axis=axis) for i in range(block.shape[axis])]
 
 
-def distance_tile(rows_ref: Any, columns_ref: Any) -> Array:
-    """(R, 3), (3, C) -> (R, C) squared distances."""
-    return squared_distance(channels(rows_ref, 1), channels(columns_ref, 0))
+def least(values: Array, index: Array, axis: int | None) -> tuple[Array, Array]:
+    """The minimum along `axis` and the lowest `index` that has it. Mosaic has no argmin to do this.
 
-
-def least(values: Array, index: Array, axis: int | tuple[int, ...]) -> tuple[Array, Array]:
-    """The minimum along `axis` and the lowest `index` that has it. Mosaic has no argmin to do this."""
-    low = values.min(axis, keepdims=True)
-    return low, jnp.where(values == low, index, NOWHERE).min(axis, keepdims=True)
+    Over both axes they are scalars, as Mosaic cannot broadcast a (1, 1) vector along lanes and sublanes at once.
+    """
+    low = values.min(axis, keepdims=axis is not None)
+    return low, jnp.where(values == low, index, NOWHERE).min(axis, keepdims=axis is not None)

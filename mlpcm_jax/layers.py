@@ -8,13 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mlpcm_jax.kernels.common import exactly
+from mlpcm_jax.runtime import cards
+
 Precision = Literal["auto", "float32", "bfloat16"]
 
 
 def compute_type(precision: Precision) -> np.dtype:
     if precision == "auto":
-        return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
+        return jnp.dtype("bfloat16" if cards.has_bfloat16() else "float32")
     return jnp.dtype(precision)
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b`, with all the bits of their type on every device."""
+    return jnp.matmul(a, b, precision=exactly(a))
 
 
 def _standardized(features: Array) -> tuple[Array, Array]:
@@ -86,6 +94,6 @@ class Linear(nn.Module):
         if all(part.size == len(part) * part.shape[-1] for part in parts):  # No points: one product beats several.
             rows = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
             spread = [jnp.broadcast_to(part.astype(first.dtype), (*rows, part.shape[-1])) for part in parts]
-            return jnp.concatenate(spread, -1) @ kernel + total
-        terms = [part.astype(first.dtype) @ kernel[edges[i] : edges[i + 1]] for i, part in enumerate(parts)]
+            return product(jnp.concatenate(spread, -1), kernel) + total
+        terms = [product(part.astype(first.dtype), kernel[edges[i] : edges[i + 1]]) for i, part in enumerate(parts)]
         return sum(sorted(terms, key=jnp.size), total)

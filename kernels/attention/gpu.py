@@ -1,10 +1,12 @@
 """Attention with a squared-distance bias through cuDNN's fused kernel, which stores no N × N matrix.
 
--γ|x - y|² = 2γ x·y - γ|y|² - γ|x|², and the softmax ignores the last term. The other two are a dot product,
-so they fit in extra channels of the queries and keys.
+-γ|x - y|² = 2γ x·y - γ|y|² - γ|x|² is a dot product, so it fits in extra channels of the queries and keys. The softmax
+would ignore the last term, but with it the kernel's rounding errors cancel in the gradients of γ and the points. What
+remains of them is in proportion to γ|x|², so the kernel works in float16, which has three more bits than bfloat16.
 """
 
-from typing import Literal
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +14,55 @@ from jax import Array, lax
 
 from ..common import pad_axis
 
+Fused = Callable[[Array, Array, Array], Array]
+"""softmax(QKᵀ) V of three float16 arrays (B, N, H, D)."""
 
-def _split(values: Array, count: int) -> list[Array]:
-    """Terms that add up to `values` and each fit bfloat16, whose 8 bits alone would drown short distances."""
-    terms = []
-    for _ in range(count):
-        terms.append(lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7))
-        values = values - terms[-1]
-    return terms
+cudnn: Fused = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="cudnn")
+
+_NORM_FACTOR = 256.0  # Between the two sides of a product, so that a large γ|x|² stays in float16's range.
 
 
-def attention(
-    query: Array, key: Array, value: Array, points: Array, decay: Array, library: Literal["cudnn", "xla"] = "cudnn"
-) -> Array:
-    """As the reference with `squared`. `library="xla"` checks the algebra where there is no cuDNN."""
-    size = query.shape[-1]
-    centred = (points - points.mean(1, keepdims=True))[:, :, None]
-    rate = decay[:, None, :, None] * size**0.5  # The kernel divides the whole product by √D.
-    x_high, x_low = _split(2 * rate * centred, 2)
-    y_high, y_low = _split(jnp.broadcast_to(centred, x_high.shape), 2)
-    norms = _split(-rate * (centred**2).sum(-1, keepdims=True), 3)
+def _split(values: Array) -> tuple[Array, Array]:
+    """Two terms that add up to `values` and each fit float16, whose 11 bits alone would drown short distances."""
+    high = lax.reduce_precision(values, exponent_bits=5, mantissa_bits=10)
+    return high, lax.stop_gradient(values - high)
 
-    def extend(base: Array, *channels: Array) -> Array:
-        return pad_axis(jnp.concatenate([base, *(part.astype(base.dtype) for part in channels)], -1), 3, 16)
 
-    query = extend(query, x_high, x_high, x_low, jnp.ones_like(x_high))
-    key = extend(key, y_high, y_low, y_high, *norms)
-    value = pad_axis(value, 3, query.shape[-1])
-    return jax.nn.dot_product_attention(query, key, value, scale=size**-0.5, implementation=library)[..., :size]
+def _unit(values: Array) -> Array:
+    """(B, 1, 1, 1): a power of two near each cloud's largest value."""
+    largest = jnp.abs(lax.stop_gradient(values)).max((1, 2, 3), keepdims=True).astype(jnp.float32)
+    return lax.bitcast_convert_type(
+        lax.bitcast_convert_type(jnp.maximum(largest, 1e-30), jnp.int32) & -(2**23), jnp.float32
+    )
+
+
+def attention(*arrays: Array, fused: Fused = cudnn) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
+    """The reference's result with `squared`, for its five arguments, and a pytree for `backward`."""
+
+    def forward(query: Array, key: Array, value: Array, points: Array, decay: Array) -> Array:
+        size, rate, unit = query.shape[-1], decay[:, None, :, None], _unit(value)
+        centred = (points - lax.stop_gradient(points.mean(1, keepdims=True)))[:, :, None]
+        x_high, x_low = _split(2 * rate * centred)
+        y_high, y_low = _split(jnp.broadcast_to(centred, x_high.shape))
+        norms = _split(-rate * (centred**2).sum(-1, keepdims=True) / _NORM_FACTOR)
+        factors = [jnp.full_like(norms[0], _NORM_FACTOR)] * 2
+
+        def extend(*channels: Array) -> Array:
+            return pad_axis(jnp.concatenate([part.astype(jnp.float16) for part in channels], -1), 3, 16)
+
+        queries = extend(query.astype(jnp.float32) * size**-0.5, x_high, x_high, x_low, *factors, *norms)
+        keys = extend(key, y_high, y_low, y_high, *norms, *factors)
+        values = pad_axis((value / unit).astype(jnp.float16), 3, queries.shape[-1])
+        return fused(queries, keys, values)[..., :size].astype(jnp.float32)
+
+    mixed, pull = jax.vjp(forward, *arrays)
+    unit = _unit(arrays[2])
+    return (mixed * unit).astype(arrays[2].dtype), jax.tree_util.Partial(_backward, pull, unit)
+
+
+def _backward(pull: Callable[[Array], tuple[Array, ...]], value_unit: Array, cotangent: Array) -> tuple[Array, ...]:
+    """A loss's gradient is far below float16's range, so it is scaled on the way in and back on the way out."""
+    unit = _unit(cotangent)
+    factor = (unit * value_unit)[:, 0, 0, 0]
+    gradients = pull(cotangent.astype(jnp.float32) / unit)
+    return tuple((x * factor.reshape(-1, *[1] * (x.ndim - 1))).astype(x.dtype) for x in gradients)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..common import squared_distance
+from ..common import exactly, squared_distance
 
 _QUERIES_AT_ONCE = 256
 
@@ -22,9 +22,9 @@ def attention(query: Array, key: Array, value: Array, points: Array, decay: Arra
         )
         if not squared:
             distance = jnp.sqrt(distance + 1e-12)  # The root has no gradient at a point's distance to itself.
-        logits = jnp.einsum("bqhd,bhkd->bhqk", rows, key, preferred_element_type=jnp.float32)
+        logits = jnp.einsum("bqhd,bhkd->bhqk", rows, key, precision=exactly(key), preferred_element_type=jnp.float32)
         weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5 - decay[..., None, None] * distance)
-        return jnp.einsum("bhqk,bhkd->bqhd", weights.astype(value.dtype), value)
+        return jnp.einsum("bhqk,bhkd->bqhd", weights.astype(value.dtype), value, precision=exactly(value))
 
     if query.shape[1] <= _QUERIES_AT_ONCE:
         return attend(query, points)

@@ -1,5 +1,6 @@
-"""Nearest points between two clouds on a TPU. One tile of distances serves both ways."""
+"""Nearest points between two clouds on a TPU. Between small ones, one tile of distances serves both ways."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,15 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from ..common import pad_axis, planar
-from ..tpu_tiles import LANES, SUBLANES, distance_tile, launch, least, positions, tile_size
+from ..common import pad_axis, planar, squared_distance
+from ..knn.tpu import FEWEST_PAIRS_TO_ORDER, knn
+from ..ordering import is_present
+from ..tpu_tiles import LANES, SUBLANES, channels, launch, least, positions, tile_size
+from ..tpu_walk import walk
 
 _MOST_POINTS = 512
 
 
 def _kernel(a_ref: Any, b_ref: Any, a_distance: Any, a_index: Any, b_distance: Any, b_index: Any) -> None:
     i, j = pl.program_id(1), pl.program_id(2)
-    tile = distance_tile(a_ref, b_ref)
+    tile = squared_distance(channels(a_ref[...], 1), channels(b_ref[...], 0))
 
     def keep_nearer(distance_ref: Any, index_ref: Any, rows: Any, axis: int, step: Array) -> None:
         distance, index = least(tile, positions((tile.shape[0], tile.shape[1]), axis, step * tile.shape[axis]), axis)
@@ -35,6 +39,8 @@ def _kernel(a_ref: Any, b_ref: Any, a_distance: Any, a_index: Any, b_distance: A
 def nearest_both_ways(a: Array, b: Array, interpret: Any = False) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """(B, N, 3), (B, M, 3) -> (squared distance, index) from a to b, (B, N, 1), and from b to a, (B, M, 1)."""
     (batch, n, _), m = a.shape, b.shape[1]
+    if n * m >= FEWEST_PAIRS_TO_ORDER:
+        return knn(a, b, 1, interpret), knn(b, a, 1, interpret)
     rows, columns = tile_size(n, _MOST_POINTS, SUBLANES), tile_size(m, _MOST_POINTS, LANES)
     # Padding lies at opposite infinities, so that two paddings are infinitely far apart and not NaN.
     a, b = pad_axis(a, 1, rows, jnp.inf), planar(b, columns, -jnp.inf)
@@ -57,3 +63,14 @@ def nearest_both_ways(a: Array, b: Array, interpret: Any = False) -> tuple[tuple
     )(a, b)
     a_distance, a_index, b_distance, b_index = (array.reshape(batch, -1, 1) for array in found)
     return (a_distance[:, :n], a_index[:, :n].astype(jnp.int32)), (b_distance[:, :m], b_index[:, :m].astype(jnp.int32))
+
+
+def nearest_distances(queries: Array, points: Array, interpret: Any = False) -> Array:
+    """As the reference."""
+
+    def update(refs: Sequence[Any], query: list[Array], point: list[Array], present: Array) -> None:
+        tile = jnp.where(present, squared_distance(point, query), jnp.inf)
+        refs[0][...] = jnp.minimum(refs[0][...], tile.min(0, keepdims=True))
+
+    clouds = queries, is_present(queries), points, is_present(points)
+    return walk(*clouds, [(1, jnp.inf)], update, lambda refs: refs[0][...], _MOST_POINTS, interpret)[0][:, 0]

@@ -18,12 +18,12 @@ _MOST_SIDE_BY_SIDE = 8192
 def _kernel(points_ref: Any, out_ref: Any, *, count: int, spread: bool) -> None:
     shape = points_ref.shape[1:]
     index = positions(shape, 1) + (positions(shape, 0) * shape[1] if spread else 0)
-    axes = (0, 1) if spread else (1,)
+    axes = None if spread else 1
 
     def step(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         gap, last, chosen = carry
         xyz, is_last = [points_ref[axis] for axis in range(3)], index == last
-        distance = squared_distance(xyz, [jnp.where(is_last, axis, 0).sum(axes, keepdims=True) for axis in xyz])
+        distance = squared_distance(xyz, [jnp.where(is_last, axis, 0).sum(axes, keepdims=not spread) for axis in xyz])
         gap = jnp.where(is_last, TAKEN, jnp.where(distance < gap, distance, gap))
         chosen = jnp.where(lax.broadcasted_iota(jnp.int32, chosen.shape, 1) == j, last, chosen)
         return gap, least(-gap, index, axes)[1], chosen

@@ -4,11 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..common import sorting_network, squared_distance
-from ..gpu_stream import LANES, stream
+from .. import ordering
+from ..common import sorting_network
+from ..gpu_lanes import INFINITE, ROUNDING, bits, distance_bits, floats
+from ..gpu_walk import Fold, State, walk
 
 _MOST_BY_INSERTION = 8
 _MOST_BY_MERGING = 32  # Twice as many (distance, index) pairs as this fill a lane's registers.
+_FEWEST_PAIRS_TO_ORDER = 2**20  # In one cloud. For fewer, the launches of a sort cost more than they save.
 
 Candidate = tuple[Array, Array]
 
@@ -19,10 +22,13 @@ def _order(a: Candidate, b: Candidate) -> tuple[Candidate, Candidate]:
     return low, (jnp.maximum(a[0], b[0]), jnp.where(keep, b[1], a[1]))
 
 
-def _insert(best: list[Candidate], new: list[Candidate]) -> list[Candidate]:
-    """Adds candidates one by one. Each goes after its equals, so ties keep their index order."""
+def _precedes(a: Candidate, b: Candidate) -> Array:
+    return (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+
+
+def _insert(best: list[Candidate], new: list[Candidate], ties_by_index: bool) -> list[Candidate]:
     for distance, index in new:
-        nearer = [distance < kept for kept, _ in best]
+        nearer = [_precedes((distance, index), kept) if ties_by_index else distance < kept[0] for kept in best]
         merged = []
         for slot, (kept, kept_index) in enumerate(best):
             incoming = (distance, index)
@@ -49,39 +55,50 @@ def _merge(best: list[Candidate], new: list[Candidate]) -> list[Candidate]:
     return best
 
 
-def _search(queries: Array, points: Array, slots: int, interpret: bool) -> tuple[Array, Array]:
-    """The nearest `slots` points. Two further channels of a query give a (distance, index) that they must follow."""
-    merging = slots > _MOST_BY_INSERTION
+def _search(queries: Array, points: Array, k: int, interpret: bool, after: Array | None = None) -> Array:
+    """(B, M, 3), (B, N, 4) words -> (B, M, 2 k) words: the distances and then the indices of the k nearest.
 
-    def update(state: list[Array], query: list[Array], chunk: list[tuple[Array, list[Array]]]) -> list[Array]:
+    `after` (B, M, 2) is a distance and an index that they must follow.
+    """
+    merging = k > _MOST_BY_INSERTION
+    slots = 1 << (k - 1).bit_length() if merging else k
+
+    def update(state: State, query: list[Array], chunk: list[list[Array]]) -> State:
         new = []
-        for i, point in chunk:
-            # Selecting between a scalar and a vector would lose the integer's signedness, so `i` becomes a vector.
-            distance, index = squared_distance(query, point), state[slots] * 0 + i
-            if len(query) > 3:
-                later = (distance > query[3]) | ((distance == query[3]) & (index.astype(jnp.float32) > query[4]))
-                distance = jnp.where(later, distance, np.float32(np.inf))
+        for *point, number in chunk:
+            # Selecting between a scalar and a vector would lose the integer's signedness, so this makes a vector.
+            distance, index = distance_bits(query, [*map(floats, point)]), state[slots] * 0 + number
+            if after is not None:
+                distance = jnp.where(_precedes((bits(query[3]), bits(query[4])), (distance, index)), distance, INFINITE)
             new.append((distance, index))
-        best = (_merge if merging else _insert)(list(zip(state[:slots], state[slots:], strict=True)), new)
+        best = list(zip(state[:slots], state[slots:], strict=True))
+        best = _merge(best, new) if merging else _insert(best, new, ties_by_index=after is not None)
         return [distance for distance, _ in best] + [index for _, index in best]
 
-    start = [np.float32(np.inf)] * slots + [np.int32(0)] * slots
-    block = 4 * LANES if slots <= 4 else LANES
-    found = stream(queries, points, start, update, block=block, chunk=slots if merging else 8, interpret=interpret)
-    return jnp.stack(found[:slots], -1), jnp.stack(found[slots:], -1)
+    def reach(state: State, _: list[Array]) -> Array:
+        """Pages must agree on which of two equally near points comes first, so they meet both."""
+        return state[k - 1] if after is None else jnp.minimum(state[k - 1] + ROUNDING, INFINITE)
+
+    fold = Fold([INFINITE] * slots + [np.int32(0)] * slots, update, slots if merging else 16 if k == 1 else 8, reach)
+    asked = queries if after is None else floats(jnp.concatenate([bits(queries), after], -1))
+    found = walk(asked, ordering.is_present(queries), points, ordering.is_present(floats(points)), fold, interpret)
+    return jnp.concatenate([found[..., :k], found[..., slots : slots + k]], -1)
+
+
+def _in_pages(queries: Array, points: Array, k: int, interpret: bool) -> Array:
+    size = _MOST_BY_INSERTION
+
+    def next_page(last: Array, _: None) -> tuple[Array, Array]:
+        found = _search(queries, points, size, interpret, last).reshape(*queries.shape[:2], 2, size)
+        return found[..., -1], found
+
+    _, pages = lax.scan(next_page, jnp.full_like(bits(queries[..., :2]), -1), length=-(-k // size))
+    return jnp.moveaxis(pages, 0, 3).reshape(*queries.shape[:2], 2, -1)[..., :k].reshape(*queries.shape[:2], -1)
 
 
 def knn(queries: Array, points: Array, k: int, interpret: bool = False) -> tuple[Array, Array]:
     """(B, M, 3), (B, N, 3) -> squared distances and int32 indices, both (B, M, k), nearest first."""
-    if k <= _MOST_BY_MERGING:
-        slots = k if k <= _MOST_BY_INSERTION else 1 << (k - 1).bit_length()
-        distances, index = _search(queries, points, slots, interpret)
-        return distances[..., :k], index[..., :k]
-
-    def next_page(last: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        distances, index = _search(jnp.concatenate([queries, last], -1), points, _MOST_BY_INSERTION, interpret)
-        return jnp.stack([distances[..., -1], index[..., -1].astype(jnp.float32)], -1), (distances, index)
-
-    _, pages = lax.scan(next_page, jnp.full_like(queries[..., :2], -1), length=-(-k // _MOST_BY_INSERTION))
-    distances, index = (jnp.moveaxis(page, 0, 2).reshape(*queries.shape[:2], -1)[..., :k] for page in pages)
-    return distances, index
+    queries, points, index, restore = ordering.for_search(queries, points, _FEWEST_PAIRS_TO_ORDER)
+    words = jnp.concatenate([bits(points), index[..., None]], -1)
+    found = restore((_search if k <= _MOST_BY_MERGING else _in_pages)(queries, words, k, interpret))
+    return floats(found[..., :k]), found[..., k:]

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..common import pad_axis, round_up
-from ..gpu_stream import LANES, launch, load
+from ..gpu_lanes import LANES, launch, load
 
 _POINTS_A_BLOCK = 16
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from mlpcm_jax.data.config import DataConfig
-from mlpcm_jax.layers import Precision
+from mlpcm_jax.layers import Precision, compute_type
 from mlpcm_jax.lidar import Filters
 from mlpcm_jax.ops import Implementation
 from mlpcm_jax.runtime.checks import require
@@ -24,9 +26,13 @@ class LilaConfig:
     """Which encoder features the decoder reads, as the paper names them. With "none" it reads the latent alone."""
     filters: Filters = Filters()
     precision: Precision = "auto"
-    """The type that layers compute in. "auto" is "bfloat16" on accelerators and "float32" on a CPU."""
+    """The type that layers compute in. "auto" is "float32" on every device, as "bfloat16" blurs the points."""
     implementation: Implementation = "auto"
     """Of the operations: "auto", "cpu", "pallas" or "xla"."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return compute_type("float32" if self.precision == "auto" else self.precision)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from mlpcm_jax import ops
-from mlpcm_jax.layers import Linear, compute_type
+from mlpcm_jax.kernels.common import exactly
+from mlpcm_jax.layers import Linear, product
 from mlpcm_jax.lila.config import LilaConfig
 
 LATENT_SIZE = 1024
@@ -59,16 +60,18 @@ class PooledLayer(nn.Module):
             rows = hidden.reshape(-1, hidden.shape[-1])
             centre = rows.mean(0, jnp.float32)
             rows -= centre.astype(rows.dtype)
-            covariance = jnp.matmul(rows.T, rows, preferred_element_type=jnp.float32) / len(rows)
-            mean.value = centre @ kernel + bias
-            variance.value = jnp.maximum((kernel * (covariance @ kernel)).sum(0), 0)
+            covariance = jnp.matmul(rows.T, rows, precision=exactly(rows), preferred_element_type=jnp.float32) / len(
+                rows
+            )
+            mean.value = product(centre, kernel) + bias
+            variance.value = jnp.maximum((kernel * product(covariance, kernel)).sum(0), 0)
         gain = scale * jax.lax.rsqrt(variance.value + _EPSILON)
         folded = (kernel * gain).astype(hidden.dtype)
         if training:
-            winners = ops.gather(hidden, jnp.argmax(hidden @ folded, 1))
+            winners = ops.gather(hidden, jnp.argmax(product(hidden, folded), 1))
             top = (winners * folded.T).sum(-1, jnp.float32)
         else:
-            top = (hidden @ folded).max(1)
+            top = product(hidden, folded).max(1)
         return nn.relu(top + (bias - mean.value) * gain + shift)
 
 
@@ -91,7 +94,7 @@ class Lila(nn.Module):
     config: LilaConfig
 
     def setup(self) -> None:
-        dtype = compute_type(self.config.precision)
+        dtype = self.config.dtype
         self.encoder = [Layer(width, dtype) for width in _WIDTHS]
         self.pool = PooledLayer(LATENT_SIZE)
         self.decoder = [Layer(width, dtype) for width in reversed(_WIDTHS)]
@@ -115,7 +118,7 @@ class Lila(nn.Module):
         if self.config.skips == "none":
             origin, features = self.patches(latent, count)
             skips = {_WIDTHS[-1]: features}
-        hidden = latent[:, None].astype(compute_type(self.config.precision))
+        hidden = latent[:, None].astype(self.config.dtype)
         for layer in self.decoder:
             hidden = layer(hidden, skips.get(layer.features))
         return origin + self.head(hidden.astype(jnp.float32))

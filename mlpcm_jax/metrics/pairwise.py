@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from mlpcm_jax.kernels import ordering
 from mlpcm_jax.ops import cpu, shapes
 from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
 from mlpcm_jax.ops.transport import emd
@@ -53,6 +54,12 @@ def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance, tree_si
 def _trees(clouds: Array) -> Array:
     """A CPU builds each cloud's tree once, for all its pairs."""
     return cpu.module("native.building").build(clouds)
+
+
+@jax.jit
+def _in_spatial_order(clouds: Array) -> Array:
+    """An accelerator sorts each cloud once, for all its pairs."""
+    return ordering.rows(clouds, ordering.spatial_order(clouds))
 
 
 class Matrix:
@@ -115,6 +122,8 @@ class Matrix:
                 np.asarray(_trees(columns)),
                 (rows.shape[1], columns.shape[1]),
             )
+        elif self.distance == "cd":
+            rows, columns = (np.asarray(_in_spatial_order(clouds)) for clouds in self._sets)
         rows, columns = devices.replicate((rows, columns))
 
         def run(pairs: np.ndarray) -> Array:

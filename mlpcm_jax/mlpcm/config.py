@@ -198,7 +198,7 @@ class ModelConfig:
     "code", which the `classes` stage adds to an unconditional model, or "none"."""
     sampling: SamplingConfig = SamplingConfig()
     precision: Precision = "auto"
-    """The type that layers compute in. "auto" is "bfloat16" on accelerators and "float32" on a CPU."""
+    """The type that layers compute in. "auto" is "bfloat16" on a TPU and on GPUs since Ampere, and else "float32"."""
     implementation: Implementation = "auto"
     """Of the operations: "auto", "cpu", "pallas" or "xla"."""
     remat: bool = False

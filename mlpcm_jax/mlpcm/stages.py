@@ -33,8 +33,18 @@ def _repeated(tree: Any, times: int) -> Any:
     return jax.tree.map(lambda rows: jnp.repeat(rows, times, 0), tree)
 
 
+def _restraint(stage: Stage) -> float:
+    """Of the learning rate of a network that would learn a few fine-tuning shapes by heart."""
+    finetune, seen = stage.config.finetune, stage.settings.steps * stage.settings.batch
+    return min(1, finetune.most_passes * finetune.shapes / seen) if finetune.shapes else 1
+
+
 class VAEStage(Stage[Config]):
     name = "vae"
+
+    @property
+    def rate_factors(self) -> dict[str, float]:
+        return {"vae": _restraint(self)}
 
     @property
     def model_groups(self) -> tuple[str, ...]:
@@ -132,9 +142,7 @@ class PriorStage(_LatentStage):
 
     @property
     def rate_factors(self) -> dict[str, float]:
-        finetune, seen = self.config.finetune, self.settings.steps * self.settings.batch
-        factor = min(1, finetune.most_passes * finetune.shapes / seen) if finetune.shapes else 1
-        return dict.fromkeys(self.networks - {"teacher"}, factor)
+        return dict.fromkeys(self.networks - {"teacher"}, _restraint(self))
 
     def validate(self, model: Model, unseen: np.ndarray) -> Report:
         return validation.samples(model, unseen, "ddim", 20)

@@ -10,15 +10,16 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
-from mlpcm_jax.kernels.pair_reduce.terms import expanded_distance
 from mlpcm_jax.ops import cpu, shapes
 from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.dispatch import Implementation, Kernel
-from mlpcm_jax.ops.neighbours import differentiable, out_of_reach
+from mlpcm_jax.ops.neighbours import differentiable, distances_only, out_of_reach
 from mlpcm_jax.ops.rows import is_finite, within, without_padding
 
-_NEAREST = Kernel("chamfer", "nearest_both_ways")
-_PAIRS = Kernel("pair_reduce", "pair_reduce", tolerance=1e-3)
+_NEAREST = Kernel(
+    "chamfer", "nearest_both_ways", lambda found, a, b: (distances_only(found[0], a, b), distances_only(found[1], b, a))
+)
+_DISTANCES = Kernel("chamfer", "nearest_distances")
 
 
 def safe_root(squares: Array) -> Array:
@@ -99,18 +100,9 @@ def _of_batch_jvp(
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def scoring_chamfer(a: Array, b: Array, implementation: Implementation = "auto") -> Array:
-    """`chamfer` over all pairs of points at half the arithmetic, |q|² + min(|p|² - 2 q·p), and without gradients.
-
-    Expanding the square costs an error of about 1e-7 of the clouds' squared size, which a mean over a shape bears.
-    """
-
-    def one_way(queries: Array, points: Array) -> Array:
-        expanded = jnp.concatenate([-2 * points, (points**2).sum(-1, keepdims=True)], -1)
-        (least,) = _PAIRS(implementation, queries, expanded, terms=expanded_distance, reduction="min")
-        return jnp.maximum(0, (least + (queries**2).sum(-1)).mean(1))
+    """`chamfer` of finite clouds, without gradients. It is quick on clouds that are in spatial order already."""
 
     def both_ways(a: Array, b: Array) -> Array:
-        centre = a.mean(1, keepdims=True)
-        return one_way(a - centre, b - centre) + one_way(b - centre, a - centre)
+        return _DISTANCES(implementation, a, b).mean(1) + _DISTANCES(implementation, b, a).mean(1)
 
     return over_batch(both_ways, a=(a, 2), b=(b, 2))

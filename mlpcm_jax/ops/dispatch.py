@@ -22,6 +22,7 @@ from jax import Array, lax
 
 from mlpcm_jax.kernels.common import varying_like
 from mlpcm_jax.ops.batching import merging_vmap
+from mlpcm_jax.runtime import cards
 
 Implementation = Literal["auto", "cpu", "pallas", "xla", "interpret_gpu", "interpret_tpu"]
 
@@ -29,7 +30,7 @@ _warned: set[str] = set()
 
 
 def accelerator() -> Literal["gpu", "tpu"] | None:
-    return {"gpu": "gpu", "tpu": "tpu"}.get(jax.default_backend())  # type: ignore[return-value]
+    return {"gpu": "gpu", "tpu": "tpu"}.get(cards.platform())  # type: ignore[return-value]
 
 
 def warn_once(name: str, message: str) -> None:
@@ -45,7 +46,7 @@ def passes(name: str, trial: Callable[[], None]) -> bool:
             pool.submit(trial).result()
     except Exception as error:  # A compiler may raise anything, and "auto" has to survive it.
         reason = " ".join(str(error).split())[:200]
-        warn_once(name, f"{name} takes the XLA path: its kernel failed on this device ({reason})")
+        warn_once(name, f"{name} takes the XLA path: its kernel failed here ({reason}). `mlpcm check` writes a report")
         return False
     return True
 
@@ -88,7 +89,7 @@ class Kernel:
 
         device = accelerator()
         sizes = tuple((array.shape, array.dtype) for array in arrays)
-        if device is None or not _matches_reference(self, device, sizes, tuple(static.items())):
+        if device is None or not (cards.rehearsed() or _matches_reference(self, device, sizes, tuple(static.items()))):
             return bound("reference")(*arrays)
         platform = {"cuda" if device == "gpu" else "tpu": bound(device)}
         return lax.platform_dependent(*arrays, default=bound("reference"), **platform)

@@ -17,14 +17,14 @@ from mlpcm_jax.ops.dispatch import Implementation, Kernel
 from mlpcm_jax.ops.rows import gather, is_finite, without_padding
 
 
-def _distances_only(found: tuple[Array, Array], queries: Array, points: Array) -> tuple[Array, Array]:
+def distances_only(found: tuple[Array, Array], queries: Array, points: Array) -> tuple[Array, Array]:
     """Backends may order equally near points differently, so indices are compared by the distances that they give."""
     distances, index = found
     return distances, ((queries[:, :, None] - gather(points, index)) ** 2).sum(-1)
 
 
 _FPS = Kernel("fps", "farthest_point_sample")
-_KNN = Kernel("knn", "knn", _distances_only)
+_KNN = Kernel("knn", "knn", distances_only)
 
 
 @jax.custom_jvp

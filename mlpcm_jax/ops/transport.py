@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from mlpcm_jax.kernels.pair_reduce.terms import PULL, SETTLE, affinity
+from mlpcm_jax.kernels.ordering import spatial_order
+from mlpcm_jax.kernels.pair_sums.terms import PULL, SETTLE, affinity
 from mlpcm_jax.ops import cpu, shapes
 from mlpcm_jax.ops.batching import over_batch
 from mlpcm_jax.ops.chamfer_distance import safe_root
@@ -23,7 +24,7 @@ from mlpcm_jax.runtime.devices import cores
 
 EMDKind = Literal["lion", "pointflow", "exact"]
 
-_PAIRS = Kernel("pair_reduce", "pair_reduce", tolerance=1e-3)
+_PAIRS = Kernel("pair_sums", "pair_sums", tolerance=1e-3)
 _DELTA = 1e-9
 _MATCHING_BYTES = 2**31  # That exact matchings on several threads hold together.
 _USUAL_SIZES = (0.5, 2.0)  # Of the box around two shapes of the published benchmarks, along its diagonal.
@@ -38,13 +39,10 @@ def _with(points: Array, *weights: Array) -> Array:
 def _sums(
     implementation: Implementation, terms: Callable[..., Any], queries: Array, wanted: Array, points: Array
 ) -> list[Array]:
-    """Each of `terms`, summed over `points` for each query. Where `wanted` (B, M) is 0, a sum may be left out."""
-
-    def all_pairs(queries: Array, points: Array, terms: Callable[..., Any]) -> list[Array]:
-        return _PAIRS(implementation, queries[..., :3], points, terms=terms, reduction="sum")
-
+    """Each of `terms`, summed over `points` for each query, or 0 where `wanted` (B, M) is."""
+    otherwise = functools.partial(_PAIRS, implementation)
     return cpu.kernel_or(
-        implementation, "pair_reduce.cpu.pair_sums", all_pairs, _with(queries, wanted), points, terms=terms
+        implementation, "pair_sums.cpu.pair_sums", otherwise, _with(queries, wanted), points, terms=terms
     )
 
 
@@ -165,12 +163,8 @@ def emd(
 
 
 def _in_spatial_order(points: Array, mass: Array, implementation: Implementation) -> tuple[Array, Array]:
-    """The CPU kernel skips runs of points that are far away. No result depends on the order, beyond rounding."""
-
-    def as_given(points: Array) -> Array:
-        return jnp.zeros_like(points[..., 0], jnp.int32) + jnp.arange(points.shape[1], dtype=jnp.int32)
-
-    order = cpu.kernel_or(implementation, "native.building.spatial_order", as_given, lax.stop_gradient(points))
+    """Kernels skip runs of points that are far away. No result depends on the order, beyond rounding."""
+    order = cpu.kernel_or(implementation, "native.building.spatial_order", spatial_order, lax.stop_gradient(points))
     return gather(points, order), gather(mass[..., None], order)[..., 0]
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from mlpcm_jax.kernels.common import exactly
 from mlpcm_jax.kernels.voxel_scatter import reference
 from mlpcm_jax.ops import shapes
 from mlpcm_jax.ops.batching import over_batch
-from mlpcm_jax.ops.dispatch import Implementation, Kernel
+from mlpcm_jax.ops.dispatch import Implementation, Kernel, accelerator
 from mlpcm_jax.ops.rows import gather, is_finite, without_padding
 
 _SCATTER = Kernel("voxel_scatter", "scatter_sum")
@@ -92,13 +93,16 @@ def _voxelize(
 
 def _suits_a_cpu(implementation: Implementation) -> bool:
     """Accelerators have dense convolutions near their peak, and no other form has been timed on one."""
-    return implementation in ("auto", "cpu") and jax.default_backend() == "cpu"
+    return implementation in ("auto", "cpu") and not accelerator()
 
 
 def convolve(grid: Array, kernel: Array, implementation: Implementation = "auto") -> Array:
     """(B, r, r, r, C), (3, 3, 3, C, D) -> (B, r, r, r, D), with zeros beyond the grid."""
     if not _suits_a_cpu(implementation):
-        return lax.conv_general_dilated(grid, kernel, (1, 1, 1), "SAME", dimension_numbers=("NDHWC", "DHWIO", "NDHWC"))
+        axes = ("NDHWC", "DHWIO", "NDHWC")
+        return lax.conv_general_dilated(
+            grid, kernel, (1, 1, 1), "SAME", dimension_numbers=axes, precision=exactly(grid)
+        )
     # XLA's CPU convolution is far quicker in two dimensions, so each slice takes its two neighbours as channels.
     padded, side = jnp.pad(grid, [(0, 0), (1, 1), (0, 0), (0, 0), (0, 0)]), grid.shape[1]
     slices = jnp.concatenate([padded[:, i : i + side] for i in range(3)], -1).reshape(

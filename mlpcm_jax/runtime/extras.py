@@ -3,6 +3,7 @@
 import importlib.util
 
 _PACKAGES = {
+    "cuda": "jax_cuda13_plugin",
     "gcs": "gcsfs",
     "hdf5": "h5py",
     "hub": "huggingface_hub",

@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from mlpcm_jax import ops
 from mlpcm_jax.kernels.attention import gpu
+from mlpcm_jax.ops import attention
 
 DECAY = np.array([0.3, 20], np.float32)
 
@@ -39,15 +40,84 @@ def test_favours_near_points(squared):
     assert jnp.isfinite(jax.grad(lambda p: attend(blank, blank, blank + 1, p, jnp.ones(1)).sum())(points)).all()
 
 
-@pytest.mark.parametrize("library", ["xla", "cudnn"])
-def test_distance_folds_into_bfloat16_channels(random, library):
-    if library == "cudnn" and jax.default_backend() != "gpu":
+@jax.custom_vjp
+def flash(query, key, value):
+    """Rounds where a fused kernel does, and like cuDNN's has only a reverse-mode derivative."""
+    return flash_forward(query, key, value)[0]
+
+
+def product(subscripts, a, b):
+    return jnp.einsum(subscripts, a.astype("f4"), b.astype("f4"), precision="highest")
+
+
+def flash_forward(query, key, value):
+    weights = jax.nn.softmax(product("bqhd,bkhd->bhqk", query, key))
+    result = product("bhqk,bkhd->bqhd", weights.astype("f2"), value).astype("f2")
+    return result, (query, key, value, weights, result)
+
+
+def flash_backward(saved, change):
+    query, key, value, weights, result = saved
+    rows = product("bqhd,bqhd->bhq", change, result)[..., None]
+    logits = (weights * (product("bqhd,bkhd->bhqk", change, value) - rows)).astype("f2")
+    by_query, by_key = product("bhqk,bkhd->bqhd", logits, key), product("bhqk,bqhd->bkhd", logits, query)
+    by_value = product("bhqk,bqhd->bkhd", weights.astype("f2"), change)
+    return by_query.astype("f2"), by_key.astype("f2"), by_value.astype("f2")
+
+
+flash.defvjp(flash_forward, flash_backward)
+
+
+def error(found, wanted):
+    return np.linalg.norm(np.float32(found) - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("fused", [flash, gpu.cudnn], ids=["flash", "cudnn"])
+@pytest.mark.parametrize(("value_size", "change_size"), [(1, 1), (1e6, 1e-12)])
+def test_the_fused_path_has_every_gradient_right(random, fused, value_size, change_size):
+    if fused is gpu.cudnn and jax.default_backend() != "gpu":
         pytest.skip("cuDNN needs a GPU")
-    *features, points = inputs(random, 512)
-    features = [jnp.asarray(array, jnp.bfloat16) for array in features]
-    found = jax.jit(gpu.attention, static_argnums=5)(*(a[None] for a in (*features, points + 50, DECAY)), library)
-    wanted = equation_9(*(np.asarray(array, np.float32) for array in features), points, "sqeuclidean")
-    np.testing.assert_allclose(np.asarray(found[0], np.float32), wanted, atol=0.04)
+    query, key, value, points = (array[None] for array in inputs(random, 512))
+    halves = [jnp.asarray(x, jnp.bfloat16) for x in (query, key, value_size * value, change_size * value[:, ::-1])]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_passes(attend, query, key, value, change):
+        result, pull = jax.vjp(attend, query, key, value, points + 50, DECAY[None])
+        return result, *pull(change)
+
+    found = both_passes(functools.partial(attention._through, fused), *halves)
+    wanted = both_passes(attention._squared_reference, *(x.astype("f4") for x in halves))
+    assert max(map(error, found, wanted)) < 0.02
+    assert attention._matches_reference(fused, (300, 2, 16))
+
+
+def test_the_fused_path_has_forward_mode_and_second_derivatives(random):
+    *features, points = (jnp.asarray(array[None]) for array in inputs(random, 40))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(attend):
+        def loss(decay):
+            return (attend(*features, points, decay[None]) ** 2).sum()
+
+        twice_back = jax.grad(lambda decay: jax.grad(loss)(decay).sum())
+        each = jax.vmap(jax.grad(loss))(np.stack([DECAY, DECAY / 2]))
+        return jax.jacfwd(loss)(DECAY), jax.hessian(loss)(DECAY), twice_back(DECAY), each
+
+    found, wanted = derivatives(functools.partial(attention._through, flash)), derivatives(attention._squared_reference)
+    assert max(map(error, found, wanted)) < 0.02
+
+
+def test_a_kernel_with_a_wrong_gradient_of_the_decay_fails_its_trial():
+    def deaf(query, key, value):
+        return flash(jnp.where(np.arange(32) < 16, query, jax.lax.stop_gradient(query)), key, value)
+
+    with pytest.warns(UserWarning, match="mlpcm check"):
+        assert not attention._matches_reference(deaf, (64, 2, 16))
+
+
+def test_mixed_types_take_plain_jax(monkeypatch):
+    monkeypatch.setattr(attention.dispatch, "accelerator", lambda: "gpu")
+    assert attention.fused_kernel((64, 2, 16), jnp.bfloat16, jnp.bfloat16, jnp.float32) is None
 
 
 def test_memory_is_not_quadratic():

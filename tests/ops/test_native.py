@@ -18,7 +18,7 @@ from mlpcm_jax.metrics import emd
 from mlpcm_jax.ops import dispatch
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU")
-MODULES = ("native.building", "fps.cpu", "knn.cpu", "chamfer.cpu", "pair_reduce.cpu", "fusion.cpu")
+MODULES = ("native.building", "fps.cpu", "knn.cpu", "chamfer.cpu", "pair_sums.cpu", "fusion.cpu")
 PICK = """
 import jax, numpy as np
 from mlpcm_jax import ops

@@ -29,15 +29,15 @@ from ..native.maths import exp2_in_range, sqrt
 from ..native.tree import Point, box_distance, child_boxes, distance, empty_box, enclosing, grown, leaf_count, write_box
 from ..native.values import Span, Vector, compiled, loop, switch, traced
 from ..native.walk import parts_a_cloud
-from ..pair_reduce import terms as all_terms
+from . import terms as all_terms
+from .terms import REACH
 
 _TERMS = (all_terms.affinity, *all_terms.SETTLE.values(), *all_terms.PULL.values())
-_REACH = 50.0  # A squared distance. Weights go up to 1e9, so a term from beyond is under 1e-6 of one point's mass.
 # A packed cloud is its number of points, its leaves, and a row of boxes for every 16 leaves. A leaf is five vectors:
 # x, y, z, and two weights. For queries the last is their index.
 _CHANNELS = 5
 _LEAF_WORDS = _CHANNELS * WIDTH
-_MATHS = all_terms.Maths(distance, lambda squared: where(squared < _REACH, exp2_in_range(0.0 - squared), 0.0), sqrt)
+_MATHS = all_terms.Maths(distance, lambda squared: where(squared < REACH, exp2_in_range(0.0 - squared), 0.0), sqrt)
 
 
 @traced
@@ -104,7 +104,7 @@ def _pair_sums(frame: int, number: int, worker: int) -> int:
         query, box, zero = _coordinates(own, leaf), _leaf_box(own, leaf), splat(0.0)
         sums = zero, zero, zero
         for node in range(other[0] + 255 >> 8):
-            near = lanes_of(box_distance(box, child_boxes(other, _boxes_start(points, node))) < _REACH)
+            near = lanes_of(box_distance(box, child_boxes(other, _boxes_start(points, node))) < REACH)
             while near:
                 sums, near = _add_leaf(which, query, other, node * WIDTH + lowest_bit(near), sums), near & near - 1
         for lane in range(minimum(own[0] - leaf * WIDTH, WIDTH)):
@@ -117,10 +117,7 @@ TARGET = custom_call("pair_sums", _pair_sums)
 
 
 def pair_sums(queries: Array, points: Array, terms: Callable[..., list[Any]]) -> list[Array]:
-    """(B, M, 4), (B, N, 4 or 5) -> a (B, M) array for each of `terms`, summed over the N points.
-
-    A query whose fourth channel is 0 is not wanted, and gets 0.
-    """
+    """As the reference."""
     (batch, count, _), size = queries.shape, points.shape[1]
     workers = workers_for(batch * leaf_count(count), batch * count * size / 16)
     parts = parts_a_cloud(batch, leaf_count(count), workers)

@@ -1,4 +1,4 @@
-"""What the approximate EMD and the scoring Chamfer distance reduce over all pairs, on every backend.
+"""What the approximate EMD sums over all pairs, on every backend.
 
 A query's and a point's first three channels are coordinates. The EMD scales them so that its kernel is 2^(-d²).
 """
@@ -11,6 +11,9 @@ import jax.numpy as jnp
 from ..common import squared_distance
 
 Channels = Sequence[Any]
+
+REACH = 50.0
+"""A squared distance. Weights go up to 1e9, so a term from beyond is under 1e-6 of one point's mass."""
 
 
 class Maths(NamedTuple):
@@ -55,8 +58,3 @@ def _by_cost(terms: Callable[..., list[Any]]) -> dict[bool, Callable[..., list[A
 
 
 SETTLE, PULL = _by_cost(_settle), _by_cost(_pull)
-
-
-def expanded_distance(query: Channels, point: Channels) -> list[Any]:
-    """|p|² - 2 q·p, for a point given as (-2 p, |p|²)."""
-    return [query[0] * point[0] + (query[1] * point[1] + (query[2] * point[2] + point[3]))]
