@@ -33,7 +33,7 @@ class Fold(NamedTuple):
     update: Callable[[State, list[Array], list[list[Array]]], State]
     """(state, a query's channels, the channels of `chunk` points) -> state."""
     chunk: int
-    reach: Callable[[State, list[Array]], Array]
+    reach: Callable[[State, list[Array]], Any]
     """(state, a query's channels) -> the bits of a squared distance, at most inf. Only nearer points matter."""
 
 
@@ -42,6 +42,8 @@ class Visits(NamedTuple):
 
     boxes: np.ndarray
     leaves: np.ndarray
+    results: int
+    """Words that a query writes, which tell one kernel from another."""
     pairs: int
     """Of a query and a point, visited or not."""
 
@@ -53,7 +55,8 @@ _visits: ContextVar[list[Visits] | None] = ContextVar("visits", default=None)
 def counting() -> Iterator[list[Visits]]:
     """Within this, a simulated walk runs as plain JAX, which is far quicker, and each launch adds to the list."""
     jax.clear_caches()
-    token = _visits.set(visits := [])
+    visits: list[Visits] = []
+    token = _visits.set(visits)
     try:
         yield visits
         jax.effects_barrier()
@@ -110,7 +113,7 @@ def _one_block(
 
         # A child's number replaces the last bits of its distance, which remains a lower bound.
         keys = box_distance_bits(machine.boxes(level, node), own) & -LANES | machine.lanes
-        return lax.while_loop(lambda carry: carry[0] > 0, next_child, (np.int32(1), keys, state))[2]
+        return lax.while_loop(lambda carry: carry[0] > 0, next_child, (jnp.int32(1), keys, state))[2]
 
     return in_node(levels - 1, 0, state)
 
@@ -144,7 +147,7 @@ def walk(queries: Array, wanted: Array, words: Array, present: Array, fold: Fold
     # The last channel is all ones for a query that is wanted, and masks the reach of any other.
     planes = [*jnp.unstack(bits(queries), axis=-1), jnp.full((batch, count), -1, jnp.int32)]
     queries = pad_axis(jnp.stack([jnp.where(wanted, plane, 0) for plane in planes], 1), 2, LANES)
-    words = pad_axis(pad_axis(words, 2, 4), 1, LEAF, INFINITE)  # Four words make one load.
+    words = pad_axis(pad_axis(words, 2, 4), 1, LEAF, int(INFINITE))  # Four words make one load.
     words = words.reshape(batch, -1, LEAF * words.shape[2])
 
     def run(machine: _Machine, planes: list[Array], state: State) -> State:
@@ -194,7 +197,8 @@ def walk(queries: Array, wanted: Array, words: Array, present: Array, fold: Fold
 
     if interpret and (visits := _visits.get()) is not None:
         found, *counts = lax.map(counted, jnp.arange(batch * blocks, dtype=jnp.int32))
-        jax.debug.callback(lambda *x: visits.append(Visits(*map(np.array, x), batch * count * size)), *counts)
+        sizes = len(fold.start), batch * count * size
+        jax.debug.callback(lambda a, b: visits.append(Visits(np.array(a), np.array(b), *sizes)), *counts)
         return found.reshape(batch, blocks * LANES, -1)[:, :count]
     kernel = gpu_lanes.launch(
         body,

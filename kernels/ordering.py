@@ -23,7 +23,7 @@ def _hilbert(cells: list[Array]) -> Array:
             swapped = jnp.where(is_set, 0, (cells[0] ^ cells[axis]) & below)
             cells[axis] ^= swapped
             cells[0] ^= jnp.where(is_set, below, swapped)
-    code = np.uint32(0)
+    code = jnp.zeros_like(cells[0])
     for cell in cells:
         for shift, mask in ((16, 0x030000FF), (8, 0x0300F00F), (4, 0x030C30C3), (2, 0x09249249)):
             cell = (cell | cell << shift) & mask

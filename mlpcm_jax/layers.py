@@ -90,10 +90,10 @@ class Linear(nn.Module):
         edges = np.cumsum([0, *(part.shape[-1] for part in parts)])
         init = nn.initializers.zeros if self.zero else nn.initializers.variance_scaling(1, "fan_in", "uniform")
         kernel = self.param("kernel", init, (int(edges[-1]), self.features), jnp.float32).astype(first.dtype)
-        total = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32).astype(first.dtype)
+        total = self.param("bias", nn.initializers.zeros, (self.features,), jnp.float32)  # Casting it is a launch.
         if all(part.size == len(part) * part.shape[-1] for part in parts):  # No points: one product beats several.
             rows = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
             spread = [jnp.broadcast_to(part.astype(first.dtype), (*rows, part.shape[-1])) for part in parts]
-            return product(jnp.concatenate(spread, -1), kernel) + total
+            return (product(jnp.concatenate(spread, -1), kernel) + total).astype(first.dtype)
         terms = [product(part.astype(first.dtype), kernel[edges[i] : edges[i + 1]]) for i, part in enumerate(parts)]
-        return sum(sorted(terms, key=jnp.size), total)
+        return sum(sorted(terms, key=jnp.size), total).astype(first.dtype)

@@ -50,13 +50,13 @@ def _download(source: str) -> Path:
 def _read(source: AnyPath) -> model_file.Contents:
     if isinstance(source, str) and source.startswith("hf://"):
         source = _download(source)
-    path, shipped = location(source), {file.stem: file for file in sorted(_SHIPPED.glob("*.safetensors"))}
+    path, named = location(source), {file.stem: file for file in sorted(_SHIPPED.glob("*.safetensors"))}
     files = _stage_files(path)
     # The user's own workdir comes first. A folder of shapes that has a shipped model's name is no model.
-    if isinstance(source, str) and source in shipped and not (files or (path / "config.json").exists()):
-        return model_file.read(shipped[source])
+    if isinstance(source, str) and source in named and not (files or (path / "config.json").exists()):
+        return model_file.read(named[source])
     if not path.exists():
-        raise FileNotFoundError(f"{source} is not a file, a workdir or a shipped model ({', '.join(shipped)})")
+        raise FileNotFoundError(f"{source} is not a file, a workdir or a shipped model ({', '.join(named)})")
     if not path.is_dir():
         return model_file.read(path)
     if not files:
@@ -82,6 +82,11 @@ def load(source: AnyPath, backbone: Any = None) -> Any:
         return _KINDS[contents.kind].of(contents, backbone)
     except ValueError as error:
         raise ValueError(f"cannot load {source}: {error}") from None
+
+
+def shipped[Kind: Trained](kind: type[Kind], name: str) -> Kind:
+    """Whatever the current folder holds."""
+    return load_as(kind, _SHIPPED / f"{name}.safetensors")
 
 
 def load_as[Kind: Trained](kind: type[Kind], source: AnyPath, backbone: Any = None) -> Kind:

@@ -83,7 +83,9 @@ def train(
     return run.run(recipe, workdir, stage, earlier, start, metrics or {}, time_limit, profile)
 
 
-def dry_run(config: Any, stage: str | None = None, init: Any = None, backbone: Any = None) -> Iterator[str]:
-    """Lines on the data that `train` would find, and on each stage's size and cost. Nothing is trained."""
+def dry_run(
+    config: Any, stage: str | None = None, init: Any = None, backbone: Any = None, card: str | None = None
+) -> Iterator[str]:
+    """Lines on the data that `train` would find, and on each stage's size and cost, here or on an absent `card`."""
     recipe, start = _prepare(config, None, init, backbone)
-    return run.dry_run(recipe, stage, start)
+    return run.dry_run(recipe, stage, start, card)

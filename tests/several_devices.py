@@ -75,7 +75,7 @@ def training(workdir):
     # Only gradients and metrics cross devices: sums whose total size is that of the parameters.
     config = checked(tiny_config(prior__batch=8, prior__accumulate=2))
     for stage in stages(dataclasses.replace(config, model=model.config)):
-        state, *arguments = step_arguments(stage, model.weights, devices.replicated().mesh)
+        state, *arguments = step_arguments(stage, model.weights, devices.mesh())
         compiled = train_step.lower(stage, state, *arguments).compile()
         assert collectives(compiled) == {"all-reduce"}
         results = " ".join(re.findall(r"= (.*?) all-reduce[-a-z]*\(", compiled.as_text()))

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..common import pad_axis
+from ..common import round_up
 
 Fused = Callable[[Array, Array, Array], Array]
 """softmax(QKᵀ) V of three float16 arrays (B, N, H, D)."""
 
 cudnn: Fused = functools.partial(jax.nn.dot_product_attention, scale=1.0, implementation="cudnn")
 
+_EXTRA_CHANNELS = 13
 _NORM_FACTOR = 256.0  # Between the two sides of a product, so that a large γ|x|² stays in float16's range.
 
 
@@ -29,18 +30,15 @@ def _split(values: Array) -> tuple[Array, Array]:
 
 
 def _unit(values: Array) -> Array:
-    """(B, 1, 1, 1): a power of two near each cloud's largest value."""
-    largest = jnp.abs(lax.stop_gradient(values)).max((1, 2, 3), keepdims=True).astype(jnp.float32)
-    return lax.bitcast_convert_type(
-        lax.bitcast_convert_type(jnp.maximum(largest, 1e-30), jnp.int32) & -(2**23), jnp.float32
-    )
+    """(B, 1, 1, 1): each cloud's largest value."""
+    return jnp.maximum(jnp.abs(lax.stop_gradient(values)).max((1, 2, 3), keepdims=True).astype(jnp.float32), 1e-30)
 
 
 def attention(*arrays: Array, fused: Fused = cudnn) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
     """The reference's result with `squared`, for its five arguments, and a pytree for `backward`."""
 
     def forward(query: Array, key: Array, value: Array, points: Array, decay: Array) -> Array:
-        size, rate, unit = query.shape[-1], decay[:, None, :, None], _unit(value)
+        size, rate, width = query.shape[-1], decay[:, None, :, None], round_up(query.shape[-1] + _EXTRA_CHANNELS, 16)
         centred = (points - lax.stop_gradient(points.mean(1, keepdims=True)))[:, :, None]
         x_high, x_low = _split(2 * rate * centred)
         y_high, y_low = _split(jnp.broadcast_to(centred, x_high.shape))
@@ -48,15 +46,15 @@ def attention(*arrays: Array, fused: Fused = cudnn) -> tuple[Array, Callable[[Ar
         factors = [jnp.full_like(norms[0], _NORM_FACTOR)] * 2
 
         def extend(*channels: Array) -> Array:
-            return pad_axis(jnp.concatenate([part.astype(jnp.float16) for part in channels], -1), 3, 16)
+            zeros = jnp.zeros((*query.shape[:3], width - sum(part.shape[-1] for part in channels)))
+            return jnp.concatenate([part.astype(jnp.float16) for part in (*channels, zeros)], -1)
 
         queries = extend(query.astype(jnp.float32) * size**-0.5, x_high, x_high, x_low, *factors, *norms)
         keys = extend(key, y_high, y_low, y_high, *norms, *factors)
-        values = pad_axis((value / unit).astype(jnp.float16), 3, queries.shape[-1])
-        return fused(queries, keys, values)[..., :size].astype(jnp.float32)
+        return fused(queries, keys, extend(value / unit))[..., :size].astype(jnp.float32)
 
-    mixed, pull = jax.vjp(forward, *arrays)
     unit = _unit(arrays[2])
+    mixed, pull = jax.vjp(forward, *arrays)
     return (mixed * unit).astype(arrays[2].dtype), jax.tree_util.Partial(_backward, pull, unit)
 
 

@@ -5,13 +5,15 @@ import numpy as np
 from jax import Array, lax
 
 from .. import ordering
-from ..common import sorting_network
+from ..common import pad_axis, sorting_network
 from ..gpu_lanes import INFINITE, ROUNDING, bits, distance_bits, floats
 from ..gpu_walk import Fold, State, walk
 
 _MOST_BY_INSERTION = 8
 _MOST_BY_MERGING = 32  # Twice as many (distance, index) pairs as this fill a lane's registers.
 _FEWEST_PAIRS_TO_ORDER = 2**20  # In one cloud. For fewer, the launches of a sort cost more than they save.
+_PART = 256  # Points.
+_MOST_PAIRS_IN_PARTS = 2**22
 
 Candidate = tuple[Array, Array]
 
@@ -96,8 +98,23 @@ def _in_pages(queries: Array, points: Array, k: int, interpret: bool) -> Array:
     return jnp.moveaxis(pages, 0, 3).reshape(*queries.shape[:2], 2, -1)[..., :k].reshape(*queries.shape[:2], -1)
 
 
+def _in_parts(queries: Array, points: Array, k: int, interpret: bool) -> tuple[Array, Array]:
+    """One small cloud would leave most of a card idle, so each part of it is searched by blocks of its own."""
+    words = jnp.concatenate([bits(points), jnp.arange(points.shape[1], dtype=jnp.int32)[None, :, None]], -1)
+    parts = pad_axis(words, 1, _PART, int(INFINITE)).reshape(-1, _PART, 4)
+    found = _search(jnp.broadcast_to(queries, (len(parts), *queries.shape[1:])), parts, k, interpret).swapaxes(0, 1)
+    distances, index = (half.reshape(1, len(found), -1) for half in jnp.split(found, 2, -1))
+    distances, index = lax.sort((distances, index), num_keys=1, is_stable=False)
+    return floats(distances[..., :k]), index[..., :k]
+
+
 def knn(queries: Array, points: Array, k: int, interpret: bool = False) -> tuple[Array, Array]:
     """(B, M, 3), (B, N, 3) -> squared distances and int32 indices, both (B, M, k), nearest first."""
+    is_small = (
+        len(points) == 1 and points.shape[1] > _PART and queries.shape[1] * points.shape[1] <= _MOST_PAIRS_IN_PARTS
+    )
+    if is_small and _MOST_BY_INSERTION < k <= _MOST_BY_MERGING and points.shape[1] <= 16 * _PART:
+        return _in_parts(queries, points, k, interpret)
     queries, points, index, restore = ordering.for_search(queries, points, _FEWEST_PAIRS_TO_ORDER)
     words = jnp.concatenate([bits(points), index[..., None]], -1)
     found = restore((_search if k <= _MOST_BY_MERGING else _in_pages)(queries, words, k, interpret))

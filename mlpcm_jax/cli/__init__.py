@@ -22,6 +22,8 @@ _COMMANDS = {
     "reconstruct": "pass LiDAR sweeps through LiLa-Net, and score the result",
     "embed": "write LiLa-Net's latents, and score them on class folders",
     "benchmark": "time the operations, models, training and scoring on this device",
+    "check": "test the kernels, training and sampling on this device, and write a report",
+    "estimate": "compile for an NVIDIA card that is not attached, and estimate its times",
 }
 
 

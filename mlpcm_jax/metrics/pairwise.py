@@ -41,7 +41,7 @@ def _tile(rows: Array, columns: Array, pairs: Array, distance: Distance, tree_si
     """(R, N, 3), (C, M, 3), (P, 2) -> (P,). With `tree_sizes`, N and M, the clouds are given as their trees."""
     if tree_sizes:
         on_one_device = functools.partial(cpu.module("chamfer.cpu").between_trees, sizes=tree_sizes)
-        mesh, split, whole = devices.batch_sharded().mesh, devices.batch_sharded().spec, devices.replicated().spec
+        mesh, split, whole = devices.mesh(), devices.batch_sharded().spec, devices.replicated().spec
         over_pairs = jax.shard_map(
             on_one_device, mesh=mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
         )

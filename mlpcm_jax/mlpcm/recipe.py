@@ -8,6 +8,7 @@ import numpy as np
 from mlpcm_jax.data.conditions import Condition, read_vectors
 from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.io.model_file import Weights
+from mlpcm_jax.metrics import pairwise
 from mlpcm_jax.mlpcm import stages
 from mlpcm_jax.mlpcm.model import Model
 from mlpcm_jax.mlpcm.networks import custom
@@ -19,6 +20,7 @@ from mlpcm_jax.training.recipe import Recipe
 from mlpcm_jax.training.stage import Stage
 
 _NOT_INHERITED = ("conditioning", "precision", "implementation", "remat")  # By a fine-tuned model, from its start.
+_FAMILIAR = 1.5  # A ratio of Chamfer distances.
 
 
 class MLPCMRecipe(Recipe[Config]):
@@ -66,6 +68,16 @@ class MLPCMRecipe(Recipe[Config]):
     def finetuning_changes(self, init: Trained) -> dict[str, Any]:
         inherited = {name: x for name, x in settings.flatten(init.config).items() if name not in _NOT_INHERITED}
         return {f"model.{name}": value for name, value in inherited.items()} | {"vae.anneal_share": 0.0}
+
+    def with_start(self, init: Trained, some: np.ndarray, count: int) -> Self:
+        """Shapes are familiar if as many samples of the model come about as near to each as the other shapes do."""
+        needed = networks(init.config, "consistency")
+        if not isinstance(init, Model) or len(some) < 2 or not needed <= init.weights.keys():
+            return self
+        made = init.normalization.typical.apply(init.sample(len(some), steps=1))
+        among = pairwise(some, progress=False) + np.diag(np.full(len(some), np.inf))
+        is_familiar = np.median(pairwise(some, made, progress=False).min(1)) < _FAMILIAR * np.median(among.min(1))
+        return self._with({"finetune.familiar_shapes": count if is_familiar else 0})
 
     def initial_weights(self, init: Trained) -> Weights:
         """A kernel's last rows read the condition. Those of a class that `init` knew are kept, and others are zeros."""

@@ -36,7 +36,7 @@ def _repeated(tree: Any, times: int) -> Any:
 def _restraint(stage: Stage) -> float:
     """Of the learning rate of a network that would learn a few fine-tuning shapes by heart."""
     finetune, seen = stage.config.finetune, stage.settings.steps * stage.settings.batch
-    return min(1, finetune.most_passes * finetune.shapes / seen) if finetune.shapes else 1
+    return min(1, finetune.most_passes * finetune.familiar_shapes / seen) if finetune.familiar_shapes else 1
 
 
 class VAEStage(Stage[Config]):

@@ -1,7 +1,8 @@
 """Runs the pointwise layers of any network in fused CPU kernels. `kernels/fusion` has the method.
 
 Call these inside `jit`, and take gradients inside them: what they return cannot be differentiated, mapped or exported.
-Results equal plain JAX's to rounding. Off a CPU, and under "xla", they are plain JAX.
+Results equal plain JAX's to rounding. Under "xla" they are plain JAX, and on an accelerator only repeated work
+is hoisted.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import jax
 from jax import Array, lax
 
 from mlpcm_jax.ops import cpu
-from mlpcm_jax.ops.dispatch import Implementation
+from mlpcm_jax.ops.dispatch import Implementation, accelerator
 
 
 def applies(implementation: Implementation) -> bool:
@@ -30,4 +31,6 @@ def fold(implementation: Implementation, step: Callable[[Array, Any], Array], st
     """`state = step(state, row)` for each row of the arrays `steps`."""
     if applies(implementation):
         return cpu.module("fusion.execute").fold(step, state, steps)
+    if implementation != "xla" and accelerator():
+        return cpu.module("fusion.hoisting").fold(step, state, steps)
     return lax.scan(lambda state, row: (step(state, row), None), state, steps)[0]

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.extras import require_extra
@@ -80,8 +81,8 @@ def _description(card: Card) -> str:
 
 
 @contextlib.contextmanager
-def rehearsing(name: str) -> Iterator[Any]:
-    """Within this, the library traces as it would on that card. It yields a device to compile for."""
+def rehearsing(name: str) -> Iterator[jax.sharding.Mesh]:
+    """Within this, the library traces as it would on that card. It yields a mesh to compile for."""
     from jax.experimental import topologies
 
     require(name in CARDS, f"the card must be one of {', '.join(CARDS)}, not {name!r}")
@@ -93,7 +94,8 @@ def rehearsing(name: str) -> Iterator[Any]:
     jax.clear_caches()
     _rehearsed.append(CARDS[name])
     try:
-        yield topology.devices[0]
+        with jax.default_device(topology.devices[0]):  # Mosaic asks it which instructions there are.
+            yield jax.sharding.Mesh(np.array(topology.devices), ("data",))
     finally:
         _rehearsed.pop()
         jax.clear_caches()

@@ -21,17 +21,17 @@ def cores() -> int:
 
 
 @functools.cache
-def _mesh() -> jax.sharding.Mesh:
+def mesh() -> jax.sharding.Mesh:
     """`jax.make_mesh` refuses devices of several slices, which every job on several GPU nodes has."""
     return jax.sharding.Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
 
 
 def replicated() -> NamedSharding:
-    return NamedSharding(_mesh(), PartitionSpec())
+    return NamedSharding(mesh(), PartitionSpec())
 
 
 def batch_sharded() -> NamedSharding:
-    return NamedSharding(_mesh(), PartitionSpec("data"))
+    return NamedSharding(mesh(), PartitionSpec("data"))
 
 
 def replicate(tree: Any) -> Any:

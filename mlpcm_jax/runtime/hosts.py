@@ -73,4 +73,7 @@ def join(job: Job | None = None) -> None:
         return
     # The distributed client takes SIGTERM for a notice of pre-emption, and goes on. Training sets its own handler.
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    # Only process 0 writes to JAX's cache of programs. After a restart it would wait for the others to compile, or on
+    # GPUs they would wait for ever for its share of the tuning. So all compile, side by side.
+    jax.config.update("jax_enable_compilation_cache", False)
     console.quiet = jax.process_index() > 0

@@ -22,8 +22,9 @@ class Launch(NamedTuple):
     """The shape whose last axis it sorts, if it is a sort."""
 
 
-def _bytes(shape: str) -> int:
-    return sum(int(bits or 8) // 8 * math.prod(_sizes(sizes)) for bits, sizes in _ARRAY.findall(shape))
+def _bytes(shape: str, most_elements: float = math.inf) -> int:
+    arrays = _ARRAY.findall(shape)
+    return int(sum(int(bits or 8) // 8 * min(math.prod(_sizes(sizes)), most_elements) for bits, sizes in arrays))
 
 
 def _sizes(sizes: str) -> tuple[int, ...]:
@@ -46,7 +47,10 @@ def launches(compiled: Any) -> list[Launch]:
                     yield from within(inner, times * (int(turns[1]) if turns else 1))
             elif opcode not in _FREE and not opcode.endswith("-done"):
                 source = re.search(r'op_name="([^"]*)"', rest)
-                traffic = _bytes(shape) + sum(_bytes(shapes[each]) for each in re.findall(r"%[\w.-]+", operands))
+                # An elementwise kernel or a gather reads no more elements of an operand than it writes.
+                written = sum(math.prod(_sizes(sizes)) for _, sizes in _ARRAY.findall(shape))
+                most = written if "kind=kLoop" in rest and "reduce" not in name else math.inf
+                traffic = _bytes(shape) + sum(_bytes(shapes[x], most) for x in re.findall(r"%[\w.-]+", operands))
                 is_sort = opcode == "sort" or "RadixSort" in rest or any(" sort(" in bodies.get(x, "") for x in called)
                 sorts = _sizes(_ARRAY.findall(shape)[0][1]) if is_sort else ()
                 yield Launch(f"{source[1] if source else ''} {name}", times, traffic, "mosaic_gpu" in rest, sorts)

@@ -58,11 +58,12 @@ class FinetuneConfig:
     """With `init`, the steps and warm-up of each stage are the preset's times this, unless you set them."""
     learning_rate_factor: Positive = 0.3
     """And likewise its learning rate."""
-    most_passes: Positive = 100.0
-    """MLPCM's upper priors would learn a few shapes by heart. Past this many passes, their rate falls in proportion."""
+    most_passes: Positive = 50.0
+    """Over shapes of a kind that `init` makes already. Beyond it, the rates of the VAE and the upper priors fall in
+    proportion, as they would only learn the shapes by heart."""
 
-    shapes: int = field(default=0, metadata=DERIVED)
-    """How many there are to fine-tune on; 0 without `init`."""
+    familiar_shapes: int = field(default=0, metadata=DERIVED)
+    """How many there are, if they are of such a kind, and otherwise 0."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a stage will cost, from compiling its step without running it."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 
 from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.ops import fusion
+from mlpcm_jax.runtime import cards, launches
+from mlpcm_jax.training.packing import unpacked
 from mlpcm_jax.training.stage import Stage
 from mlpcm_jax.training.step import State, initial_state, train_step
 
@@ -52,12 +55,24 @@ def step_flops(compiled: Any, stage: Stage, *arguments: Any) -> float:
     return flops(train_step.lower(type(stage)(dataclasses.replace(stage.config, model=model)), *arguments))
 
 
-def describe(stage: Stage, state: State, *arguments: Any) -> str:
+def _describe(stage: Stage, state: State, *arguments: Any) -> str:
     compiled = train_step.lower(stage, state, *arguments).compile()
-    gigaflops = step_flops(compiled, stage, state, *arguments) * stage.settings.accumulate / 1e9
+    if cards.rehearsed():
+        work = f"{launches.count(compiled):,} launches"
+    else:
+        work = f"at least {step_flops(compiled, stage, state, *arguments) * stage.settings.accumulate / 1e9:,.2f} GFLOP"
     parameters = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     return (
         f"{stage.name}: {parameters:,} parameters, {stage.settings.steps:,} steps of {stage.settings.batch} shapes; "
-        f"a device needs {gibibytes(compiled):.3g} GiB, "
-        f"and at least {gigaflops:,.2f} GFLOP a step"
+        f"a device needs {gibibytes(compiled):.3g} GiB, and {work} a step"
     )
+
+
+def describe_stages(earlier: list[Stage], chosen: list[Stage], mesh: jax.sharding.Mesh) -> Iterator[str]:
+    """A line on each of the `chosen`, which follow the `earlier` ones."""
+    frozen: Weights = {}
+    for stage in earlier + chosen:
+        arguments = step_arguments(stage, frozen, mesh)
+        if stage in chosen:
+            yield _describe(stage, *arguments)
+        frozen = frozen | unpacked.eval_shape(arguments[0].params)

@@ -16,6 +16,7 @@ from mlpcm_jax.runtime import devices
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.terminal import console
 from mlpcm_jax.training.checkpoints import Checkpoints
+from mlpcm_jax.training.packing import packed_like, unpacked
 from mlpcm_jax.training.reporting import Reporter
 from mlpcm_jax.training.stage import Metrics, Stage
 from mlpcm_jax.training.step import State, initial_state, train_step
@@ -77,8 +78,12 @@ def run_stage(
         return devices.split_rows((settings.batch, stage.condition_size), rows) if stage.condition_size else None
 
     with Checkpoints(folder / "checkpoints") as checkpoints:
-        state = checkpoints.restore(initial_state.eval_shape(stage, frozen, batch(0)))
-        state = state or devices.replicate(initial_state(stage, frozen, batch(0), start))
+        shapes = initial_state.eval_shape(stage, frozen, batch(0))
+        stored = checkpoints.restore(unpacked.eval_shape(shapes))
+        state = devices.replicate(
+            packed_like(shapes, stored) if stored else initial_state(stage, frozen, batch(0), start)
+        )
+        del stored
         step = first = int(state.step)
         require(
             first <= settings.steps,
@@ -109,13 +114,13 @@ def run_stage(
                     _log(reporter, state, window, started)
                     window, started = [], time.perf_counter()
                 if not reason and _due(step, settings.steps, report.pictures):
-                    scores, groups, _ = validate(stage, jax.device_get(stage.finish(state.average, batch)))
+                    scores, groups, _ = validate(stage, jax.device_get(stage.finish(unpacked(state.average), batch)))
                     reporter.log(step, scores)
                     reporter.picture(step, groups)
                 # A run that may be diverging must not push out the checkpoints from before.
                 if saving and not int(state.skipped_in_a_row):
                     reporter.publish()
-                    checkpoints.save(step, state)
+                    checkpoints.save(step, unpacked(state))
     if reason:
         raise Stopped(f"at step {step} of the {stage.name} stage", reason)
-    return jax.device_get(stage.finish(state.average, batch))
+    return jax.device_get(stage.finish(unpacked(state.average), batch))

@@ -1,10 +1,9 @@
-"""Optax's Muon (Jordan et al. 2024), with matrices of one shape orthogonalised together.
+"""Optax's Muon (Jordan et al. 2024), on stacks of matrices of one shape, as `packing` holds them.
 
 Optax takes them one at a time, which is hundreds of small products a step. They cannot keep a CPU's cores busy, and
 on an accelerator each is a launch.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import jax
@@ -21,13 +20,13 @@ _STEPS = 5
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
 
 
-def _is_hidden_matrix(leaf: Array) -> bool:
+def is_hidden_matrix(shape: tuple[int, ...]) -> bool:
     """What Muon takes from Adam: thin matrices gain nothing, and wide ones would cost more than the step itself."""
-    return leaf.ndim == 2 and all(size in _SIZES for size in leaf.shape)
+    return len(shape) == 2 and all(size in _SIZES for size in shape)
 
 
-def hidden_matrices(params: Any) -> Any:
-    return jax.tree.map(lambda leaf: MuonDimensionNumbers() if _is_hidden_matrix(leaf) else None, params)
+def _stacks(params: Any) -> Any:
+    return jax.tree.map(lambda group: MuonDimensionNumbers(1, 2) if group.ndim == 3 else None, params)
 
 
 def _newton_schulz(matrices: Array, _: Array) -> Array:
@@ -38,24 +37,22 @@ def _newton_schulz(matrices: Array, _: Array) -> Array:
 
 
 def _orthogonalized(updates: Any, implementation: Implementation) -> Any:
-    leaves, structure = jax.tree.flatten(updates)
-    by_shape = defaultdict(list)
-    for i, leaf in enumerate(leaves):
-        if _is_hidden_matrix(leaf):
-            by_shape[tuple(sorted(leaf.shape))].append(i)
-    for shape, members in by_shape.items():
-        stack = jnp.stack([leaves[i] if leaves[i].shape == shape else leaves[i].T for i in members])
+    groups, structure = jax.tree.flatten(updates)
+    shapes = {i: tuple(sorted(group.shape[1:])) for i, group in enumerate(groups) if group.ndim == 3}
+    for shape in sorted(set(shapes.values())):
+        members = [i for i in shapes if shapes[i] == shape]
+        stack = jnp.concatenate([groups[i] if groups[i].shape[1:] == shape else groups[i].mT for i in members])
         # Optax has given each a norm of 1 and then its step size, which is put back afterwards.
         size = jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + 1e-20
         stack = size * fusion.fold(implementation, _newton_schulz, stack / size, jnp.arange(_STEPS))
-        for i, matrix in zip(members, stack, strict=True):
-            leaves[i] = matrix if leaves[i].shape == shape else matrix.T
-    return jax.tree.unflatten(structure, leaves)
+        for i, part in zip(members, jax.lax.split(stack, [len(groups[i]) for i in members]), strict=True):
+            groups[i] = part if groups[i].shape[1:] == shape else part.mT
+    return jax.tree.unflatten(structure, groups)
 
 
 def muon(implementation: Implementation, **options: Any) -> optax.GradientTransformation:
-    """The update at a learning rate of 1. Its state is that of `optax.contrib.muon(1, **options)`."""
-    momentum = optax_muon(1.0, ns_steps=0, muon_weight_dimension_numbers=hidden_matrices, **options)
+    """The update at a learning rate of 1. Unpacked, its state is that of `optax.contrib.muon(1, **options)`."""
+    momentum = optax_muon(1.0, ns_steps=0, muon_weight_dimension_numbers=_stacks, **options)
 
     def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         updates, state = momentum.update(gradient, state, params)

@@ -51,6 +51,10 @@ class Recipe[Config: RunConfig](ABC):
     def finetuning_changes(self, init: Trained) -> dict[str, Any]:
         """The settings, by dotted name, that starting from `init` decides: its architecture, above all."""
 
+    def with_start(self, init: Trained, some: np.ndarray, count: int) -> Self:
+        """This recipe for fine-tuning `init` on `count` shapes, of which `some` (S, N, 3) are given in its frame."""
+        return self
+
     def initial_weights(self, init: Trained) -> Weights:
         """The networks of `init`, fitted to this config."""
         return init.weights

@@ -1,5 +1,6 @@
 """Takes a recipe through its stages, in a workdir."""
 
+import contextlib
 import functools
 import hashlib
 import time
@@ -16,7 +17,7 @@ from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.io import model_file
 from mlpcm_jax.io.model_file import Weights
-from mlpcm_jax.runtime import devices, settings
+from mlpcm_jax.runtime import cards, devices, settings
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.terminal import console
 from mlpcm_jax.trained import Trained
@@ -26,6 +27,8 @@ from mlpcm_jax.training.recipe import Recipe
 from mlpcm_jax.training.stage import Stage
 from mlpcm_jax.training.validation import Metric, Report, choose
 from mlpcm_jax.training.workdir import INIT_FILE, StageFolder, describe_run, differences, weights_digest, weights_path
+
+_COMPARED_SHAPES = 32  # Of those to fine-tune on, with the model's own.
 
 
 class _Data(NamedTuple):
@@ -49,12 +52,14 @@ class _Data(NamedTuple):
         ) + (f"\n{short} shapes have fewer than {points} points, so theirs are repeated" if short else "")
 
 
-def _with_data(recipe: Recipe) -> tuple[Recipe, _Data]:
+def _with_data(recipe: Recipe, init: Trained | None) -> tuple[Recipe, _Data]:
     config = recipe.config
     dataset = sources.load(config.data, config.model.points, config.seed, recipe.preprocess)
     summary = Summary.of(dataset.train)
-    if config.finetune.init:
-        recipe = type(recipe)(settings.replace(config, {"finetune.shapes": len(summary.sizes)}))
+    if init:
+        normalization = _normalization(recipe, summary, init.normalization)
+        some = choose(dataset.train, _COMPARED_SHAPES, recipe.validation_points)
+        recipe = recipe.with_start(init, normalization.frame(some).apply(some), len(dataset.train))
     recipe, conditions = recipe.with_data(summary)
     return recipe, _Data(dataset, summary, conditions)
 
@@ -120,7 +125,7 @@ def run(
     """`mlpcm_jax.train`, for a checked config. It returns the trained model."""
     require(time_limit is None or time_limit > 0, f"the time limit must be above 0 minutes, not {time_limit}")
     deadline = None if time_limit is None else time.monotonic() + 60 * time_limit
-    recipe, data = _with_data(recipe)
+    recipe, data = _with_data(recipe, init)
     config, (earlier, chosen) = recipe.config, _plan(recipe, stage)
     require(weights is None or earlier, "weights are read by a lone later stage: name it, as in --stage=prior")
     frozen: Weights = {}
@@ -169,15 +174,11 @@ def run(
     return build(frozen)
 
 
-def dry_run(recipe: Recipe, stage: str | None, init: Trained | None) -> Iterator[str]:
+def dry_run(recipe: Recipe, stage: str | None, init: Trained | None, card: str | None) -> Iterator[str]:
     """Lines on the data that `run` would find, and on each stage's size and cost. Nothing is trained."""
-    recipe, data = _with_data(recipe)
+    recipe, data = _with_data(recipe, init)
     earlier, chosen = _plan(recipe, stage)
     normalization = _normalization(recipe, data.summary, init.normalization if init else None)
     yield data.describe(recipe.config.model.points, normalization)
-    frozen: Weights = {}
-    for each in earlier + chosen:
-        arguments = estimate.step_arguments(each, frozen, devices.replicated().mesh)
-        if each in chosen:
-            yield estimate.describe(each, *arguments)
-        frozen = frozen | arguments[0].params
+    with cards.rehearsing(card) if card else contextlib.nullcontext(devices.mesh()) as mesh:
+        yield from estimate.describe_stages(earlier, chosen, mesh)

@@ -12,11 +12,14 @@ from jax import Array
 from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.ops import fusion
 from mlpcm_jax.training.config import StageConfig
-from mlpcm_jax.training.muon import muon
+from mlpcm_jax.training.muon import is_hidden_matrix, muon
+from mlpcm_jax.training.packing import VECTORS, Packed, unpacked
 from mlpcm_jax.training.stage import Inputs, Metrics, Stage
 
 
 class State(NamedTuple):
+    """Each network in it is `Packed`."""
+
     step: Array
     params: Weights
     optimizer: Any
@@ -52,7 +55,8 @@ def _key(stage: Stage, purpose: int) -> Array:
 def initial_state(stage: Stage, frozen: Weights, points: Array, start: Weights | None = None) -> State:
     """A network that `start` has begins from there."""
     params = {name: (start or {}).get(name, new) for name, new in stage.init(frozen, points, _key(stage, 0)).items()}
-    zero = jnp.zeros((), jnp.int32)
+    stacks = is_hidden_matrix if stage.settings.optimizer == "muon" else lambda shape: False
+    params, zero = {name: Packed.of(network, stacks) for name, network in params.items()}, jnp.zeros((), jnp.int32)
     target = {} if stage.target_ema is None else params
     return State(zero, params, _direction(stage).init(params), params, target, zero, zero)
 
@@ -60,11 +64,13 @@ def initial_state(stage: Stage, frozen: Weights, points: Array, start: Weights |
 def _loss_and_gradient(stage: Stage, state: State, frozen: Weights, batch: tuple[Array, Any], key: Array) -> Any:
     """((loss, metrics), gradient), averaged over `accumulate` parts of the batch."""
     parts = stage.settings.accumulate
+    params, target = unpacked((state.params, state.target))
 
     def of(batch: tuple[Array, Any], key: Array) -> Any:
-        inputs = Inputs(*batch, key, state.step, state.target)
+        inputs = Inputs(*batch, key, state.step, target)
         both = jax.value_and_grad(lambda params: stage.loss(frozen | params, inputs), has_aux=True)
-        return fusion.call(stage.config.model.implementation, both, state.params)
+        values, gradient = fusion.call(stage.config.model.implementation, both, params)
+        return values, {name: network.holding(gradient[name]) for name, network in state.params.items()}
 
     if parts == 1:
         return of(batch, key)
@@ -89,7 +95,9 @@ def train_step(
     norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
     direction, optimizer = _direction(stage).update(gradient, state.optimizer, state.params)
     if decay := settings.weight_decay:
-        direction = jax.tree.map(lambda step, x: step - decay * x if x.ndim > 1 else step, direction, state.params)
+        direction = jax.tree.map_with_path(
+            lambda path, step, x: step if path[-1].key == VECTORS else step - decay * x, direction, state.params
+        )
     params = {
         name: optax.tree.add_scale(network, rate * stage.rate_factors.get(name, 1), direction[name])
         for name, network in state.params.items()

@@ -16,6 +16,7 @@ from mlpcm_jax.data import procedural, sources
 from mlpcm_jax.lila.model import reconstruct
 from mlpcm_jax.lila.network import STATISTICS, Lila, PooledLayer
 from mlpcm_jax.metrics.probe import linear_svm
+from mlpcm_jax.runtime import cards
 
 KEY = jax.random.key(0)
 
@@ -195,3 +196,11 @@ def test_the_svm_nears_the_best_possible_accuracy_and_ignores_the_test_labels(ra
     assert probe.accuracy == pytest.approx(0.841, abs=0.03)  # Φ(1).
     flipped = linear_svm(features[:600], labels[:600], features[600:], 1 - labels[600:])
     assert (flipped.c, flipped.accuracy) == (probe.c, pytest.approx(1 - probe.accuracy))
+
+
+def test_every_device_multiplies_in_full_float32(monkeypatch):
+    monkeypatch.setattr(cards, "has_bfloat16", lambda: True)
+    model = mj.load("lila")
+    text = reconstruct.lower(model.config, model.weights, np.zeros((1, 7, 3), np.float32)).as_text()
+    assert "bf16" not in text
+    assert text.count("dot_general") == text.count("[HIGHEST, HIGHEST]") > 0

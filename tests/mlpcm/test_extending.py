@@ -142,6 +142,14 @@ def test_fine_tuning_starts_every_network_from_the_model_in_the_new_data_s_frame
         mj.train(config, tmp_path / "other", init=start)
 
 
+def test_few_shapes_restrain_fine_tuning_only_if_the_model_makes_their_kind(random):
+    chair, recipe = mj.load("chair"), runs.recipe_of(presets.load("compact:cpu"))
+    lamps = np.stack([procedural.shape("lamp", random, 2048) for _ in range(8)])
+    for shapes, wanted in ((chair.sample(8, seed=1), 50 * 30 / (recipe.config.vae.steps * 16)), (lamps, 1)):
+        vae = recipe.with_start(chair, chair.normalization.typical.apply(shapes), 30).stages()[0]
+        assert vae.rate_factors == {"vae": pytest.approx(wanted)}
+
+
 def test_fine_tuning_keeps_what_was_learned_of_the_classes_that_stay(custom):
     start = custom[1]
     model = settings.replace(start.config, {"condition": Condition(("boat", "lamp", "table"), (1, 1, 1))})

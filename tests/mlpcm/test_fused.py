@@ -11,7 +11,8 @@ from conftest import perturbed, stages, tiny_config
 import mlpcm_jax as mj
 from mlpcm_jax.layers import normalize, silu
 from mlpcm_jax.ops import fusion
-from mlpcm_jax.training.muon import hidden_matrices, muon
+from mlpcm_jax.training.muon import is_hidden_matrix, muon
+from mlpcm_jax.training.packing import Packed, packed_like, unpacked
 from mlpcm_jax.training.stage import Inputs
 
 
@@ -53,10 +54,16 @@ def test_muon_is_optaxs(implementation, random):
     params = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     gradient = perturbed(params) | {"square": np.zeros((40, 40), np.float32)}  # As behind a layer that starts at zero.
     options = {"beta": 0.9, "consistent_rms": 0.3}
-    optimizers = (
+    matrices = {
+        name: optax.contrib.MuonDimensionNumbers() if name in ("square", "wide", "tall") else None for name in shapes
+    }
+    ours, theirs = (
         muon(implementation, **options),
-        optax.contrib.muon(1.0, muon_weight_dimension_numbers=hidden_matrices, **options),
+        optax.contrib.muon(1.0, muon_weight_dimension_numbers=matrices, **options),
     )
+    packed = Packed.of(params, is_hidden_matrix)
     with jax.default_matmul_precision("highest"):
-        found, wanted = (jax.jit(each.update)(gradient, each.init(params), params) for each in optimizers)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, wanted)
+        found = jax.jit(ours.update)(packed.holding(gradient), ours.init(packed), packed)
+        wanted = jax.jit(theirs.update)(gradient, theirs.init(params), params)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), unpacked(found), wanted)
+    jax.tree.map(np.testing.assert_array_equal, packed_like(found, unpacked(found)), found)

@@ -13,6 +13,7 @@ from mlpcm_jax import presets
 from mlpcm_jax.data import procedural
 from mlpcm_jax.mlpcm import sampling
 from mlpcm_jax.mlpcm.networks.hierarchy import Context
+from mlpcm_jax.training.packing import unpacked
 from mlpcm_jax.training.step import initial_state, train_step
 
 
@@ -55,10 +56,10 @@ def test_the_average_and_the_target_network_follow_their_recurrences(random):
     vae, prior, distill = stages(tiny_config(distill__ema=0.3, distill__target_ema=0.6))
     points, frozen = random.normal(size=(4, 128, 3)).astype(np.float32), {}
     for stage in (vae, prior):
-        frozen |= initial_state(stage, frozen, points).params
+        frozen |= unpacked(initial_state(stage, frozen, points).params)
 
     def flat(tree):
-        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(unpacked(tree))])
 
     state = initial_state(distill, frozen, points)
     average = target = flat(state.params)
@@ -76,8 +77,8 @@ def test_weight_decay_shrinks_matrices_alone(random):
     points, after = random.normal(size=(4, 128, 3)).astype(np.float32), []
     for decay in (0.0, 5.0):
         vae = stages(tiny_config(vae__weight_decay=decay, vae__learning_rate=0.01))[0]
-        before = jax.device_get(initial_state(vae, {}, points).params)
-        after.append(train_step(vae, initial_state(vae, {}, points), {}, points)[0].params)
+        before = unpacked(initial_state(vae, {}, points).params)
+        after.append(unpacked(train_step(vae, initial_state(vae, {}, points), {}, points)[0].params))
     for start, plain, decayed in zip(*map(jax.tree.leaves, (before, *after)), strict=True):
         np.testing.assert_allclose(plain - decayed, 0.05 * start * (start.ndim > 1), atol=1e-6)
 

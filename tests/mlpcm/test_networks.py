@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,7 @@ from scipy import integrate, stats
 from mlpcm_jax import presets
 from mlpcm_jax.diffusion import schedule
 from mlpcm_jax.layers import Linear
+from mlpcm_jax.mlpcm.networks.blocks import GroupNorm
 from mlpcm_jax.mlpcm.networks.hierarchy import Context, Gaussian
 from mlpcm_jax.mlpcm.networks.priors import PointDenoiser
 from mlpcm_jax.mlpcm.networks.vae import VAE
@@ -149,3 +151,14 @@ def test_remat_changes_no_parameter_or_gradient(start):
     variables = random_parameters(networks[0], noisy, time, upper)
     plain, remat = (jax.jit(jax.grad(lambda v, n=n: n.apply(v, noisy, time, upper).var()))(variables) for n in networks)
     chex.assert_trees_all_close(plain, remat, atol=1e-5)
+
+
+def test_the_folded_group_norm_is_flax_s(random):
+    grid, (bias, gain, offset) = (
+        random.normal(1, 2, (2, 3, 3, 3, 16)).astype("f4"),
+        random.normal(size=(3, 16)).astype("f4"),
+    )
+    params = {"params": {"scale": gain, "bias": offset}}
+    (scale, shift, mean), wanted = GroupNorm().apply(params, grid, bias), nn.GroupNorm(8).apply(params, grid + bias)
+    np.testing.assert_allclose(grid * scale[:, None, None] + shift[:, None, None], wanted, atol=1e-5)
+    np.testing.assert_allclose(mean[:, 0], wanted.mean((1, 2, 3)), atol=1e-5)

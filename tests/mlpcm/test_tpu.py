@@ -14,6 +14,7 @@ from mlpcm_jax.mlpcm import sampling
 from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
 from mlpcm_jax.ops.transport import emd
 from mlpcm_jax.training.estimate import step_arguments
+from mlpcm_jax.training.packing import unpacked
 from mlpcm_jax.training.step import train_step
 
 CHIPS = {"v4": ("TPU v4", 2), "v5e": ("TPU v5 lite", 1), "v5p": ("TPU v5p", 2), "v6e": ("TPU v6 lite", 1)}
@@ -43,7 +44,7 @@ def test_paper_size_steps_and_sampler_export(chip, count):
         for stage in stages(config):
             state, frozen, points, _ = step_arguments(stage, weights, mesh)
             exports(train_step, stage, state, frozen, points)
-            weights = frozen | state.params
+            weights = frozen | unpacked.eval_shape(state.params)
         numbers = jax.ShapeDtypeStruct((count,), jnp.int32, sharding=points.sharding)
         exports(
             sampling.generate,

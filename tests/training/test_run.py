@@ -15,6 +15,7 @@ from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.io import model_file
 from mlpcm_jax.mlpcm.stages import VAEStage
 from mlpcm_jax.runs import dry_run
+from mlpcm_jax.training.packing import Packed, unpacked
 from mlpcm_jax.training.step import State, _loss_and_gradient, initial_state, train_step
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU repeats a run bit for bit")
@@ -143,9 +144,9 @@ def test_a_partly_trained_model_says_what_it_lacks(finished, file, stage):
 def test_a_non_finite_step_changes_nothing():
     stage, points = stages(tiny_config())[0], np.full((4, 128, 3), np.nan, np.float32)
     state = initial_state(stage, {}, points)
-    before = jax.tree.map(np.array, state.params)
+    before = unpacked(state.params)
     state, _ = train_step(stage, state, {}, points)
-    assert model_file.extends(state.params, before)
+    assert model_file.extends(unpacked(state.params), before)
     assert (state.step, state.skipped) == (1, 1)
 
 
@@ -219,12 +220,12 @@ def test_accumulated_parts_give_the_whole_batch_s_gradient(random):
             return ((inputs.points - weights["w"]) ** 2).mean(), {}
 
     points = random.normal(size=(4, 5, 3)).astype(np.float32)
-    state = State(0, {"w": np.ones(3, np.float32)}, None, {}, {}, 0, 0)
+    state = State(0, {"w": Packed.of(np.ones(3, np.float32), lambda shape: False)}, None, {}, {}, 0, 0)
     (loss, _), gradient = _loss_and_gradient(
         Quadratic(checked(tiny_config(vae__accumulate=2))), state, {}, (points, None), jax.random.key(0)
     )
     np.testing.assert_allclose(loss, ((points - 1) ** 2).mean(), rtol=1e-5)
-    np.testing.assert_allclose(gradient["w"], 2 * (1 - points.mean((0, 1))) / 3, rtol=1e-5)
+    np.testing.assert_allclose(gradient["w"].unpacked(), 2 * (1 - points.mean((0, 1))) / 3, rtol=1e-5)
 
 
 def test_a_dry_run_counts_the_real_parameters(finished):

@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mlpcm_jax import ops
 from mlpcm_jax.layers import Linear, normalize, silu
@@ -22,11 +22,33 @@ def _finish_mlp(first_layer: Array, widths: tuple[int, ...]) -> Array:
 class ConvolutionWeights(nn.Module):
     @nn.compact
     def __call__(self, features: Array) -> tuple[Array, Array]:
-        """A kernel (3, 3, 3, C, C) and a bias (C,), of the width and type of `features`."""
+        """A kernel (3, 3, 3, C, C) and a float32 bias (C,), for the width and type of `features`."""
         width = features.shape[-1]
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (3, 3, 3, width, width), jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, (width,), jnp.float32)
-        return kernel.astype(features.dtype), bias.astype(features.dtype)
+        return kernel.astype(features.dtype), bias
+
+
+class GroupNorm(nn.Module):
+    """Flax's, as a scale and a shift for the caller to apply, so that it reads a grid once and writes none."""
+
+    @nn.compact
+    def __call__(self, grid: Array, bias: Array) -> tuple[Array, Array, Array]:
+        """For `grid` (B, r, r, r, C) + `bias`: the scale and shift of `grid`, and the mean after, each (B, 1, C)."""
+        batch, *_, width = grid.shape
+        gain = self.param("scale", nn.initializers.ones, (width,), jnp.float32)
+        offset = self.param("bias", nn.initializers.zeros, (width,), jnp.float32)
+        rows = grid.reshape(batch, -1, width).astype(jnp.float32)
+        mean, square = rows.mean(1, keepdims=True), jnp.square(rows).mean(1, keepdims=True)
+
+        def by_group(values: Array) -> Array:
+            return jnp.repeat(values.reshape(batch, 1, VOXEL_GROUPS, -1).mean(-1), width // VOXEL_GROUPS, -1)
+
+        centre = by_group(mean + bias)
+        variance = by_group(square + bias * (2 * mean + bias)) - jnp.square(centre)
+        scale = gain * lax.rsqrt(jnp.maximum(variance, 0) + 1e-6)
+        shift = offset + scale * (bias - centre)
+        return scale, shift, scale * mean + shift
 
 
 class PointVoxelBlock(nn.Module):
@@ -43,14 +65,16 @@ class PointVoxelBlock(nn.Module):
         fused = features + _finish_mlp(Linear(width)(features), ())
         if self.grid:
             first, second = (ConvolutionWeights(name=f"Conv_{i}")(features) for i in range(2))
-            voxels = voxelize_and_convolve(points, features, first[0], self.grid, self.implementation) + first[1]
-            voxels = Dropout(self.config.dropout)(silu(nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(voxels)))
-            voxels = nn.GroupNorm(VOXEL_GROUPS, dtype=dtype)(
-                convolve(voxels, second[0], self.implementation) + second[1]
+            voxels = voxelize_and_convolve(points, features, first[0], self.grid, self.implementation)
+            scale, shift, _ = GroupNorm(name="GroupNorm_0")(voxels, first[1])
+            voxels = silu((voxels * scale[:, None, None] + shift[:, None, None]).astype(dtype))
+            voxels = convolve(Dropout(self.config.dropout)(voxels), second[0], self.implementation)
+            # The norm and the gate of squeeze-and-excitation commute with devoxelising, so they meet the fewer points.
+            scale, shift, mean = GroupNorm(name="GroupNorm_1")(voxels, second[1])
+            squeezed = nn.relu(Linear(width // VOXEL_GROUPS)(mean.astype(dtype)))
+            fused += nn.sigmoid(Linear(width)(squeezed)) * (ops.devoxelize(points, voxels) * scale + shift).astype(
+                dtype
             )
-            # Squeeze and excitation. The gate commutes with devoxelising, so it is applied to the fewer points.
-            squeezed = nn.relu(Linear(width // VOXEL_GROUPS)(voxels.mean((1, 2, 3))[:, None]))
-            fused += nn.sigmoid(Linear(width)(squeezed)) * ops.devoxelize(points, voxels)
         return SpatialAttention(self.config.head_size, self.config.spatial_bias, self.implementation)(fused, points)
 
 
