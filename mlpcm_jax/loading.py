@@ -84,6 +84,10 @@ def load(source: AnyPath, backbone: Any = None) -> Any:
         raise ValueError(f"cannot load {source}: {error}") from None
 
 
+def shipped_names(kind: type[Trained]) -> list[str]:
+    return [file.stem for file in sorted(_SHIPPED.glob("*.safetensors")) if model_file.read(file).kind == kind.kind]
+
+
 def shipped[Kind: Trained](kind: type[Kind], name: str) -> Kind:
     """Whatever the current folder holds."""
     return load_as(kind, _SHIPPED / f"{name}.safetensors")

@@ -10,7 +10,7 @@ from mlpcm_jax.io.points import read_shape
 _EDITS = {
     "vary": "make shapes like the one given",
     "interpolate": "pass smoothly from one shape to another",
-    "complete": "add what a partial cloud lacks; it must be in the model's units and place",
+    "complete": "add what a view or a part of a shape lacks",
     "upsample": "add points to a shape",
 }
 
@@ -21,9 +21,12 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         edit = edits.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         add = edit.add_argument
         files = 2 if name == "interpolate" else 1
-        add("files", nargs=files, metavar="FILE", help="a cloud or mesh, upright and facing as the model's shapes are")
+        add("files", nargs=files, metavar="FILE", help="a cloud or mesh, in any units, place and pose")
         model_flags.add_model(edit)
         add("--seed", type=int, default=0, help="another seed gives another result (default: %(default)s)")
+        add("--up", metavar="AXIS", help="the file's upward direction, as in --up=z or --up=-y (default: it is found)")
+        add("--front", metavar="AXIS", help="where it faces (default: it is found)")
+        add("--label", help="its class, for a model that has several (default: it is found)")
         if name in ("vary", "interpolate"):
             add("--count", type=int, default=8, help="how many shapes (default: %(default)s)")
         if name == "vary":
@@ -35,12 +38,20 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
 
     given = [read_shape(file) for file in flags.files]
     model = model_flags.generator(flags)
+    known, poses = {name: getattr(flags, name) for name in ("up", "front", "label")}, []
+    for file, cloud in zip(flags.files, given, strict=True):
+        try:
+            poses.append(model.find_pose(cloud, partial=flags.edit == "complete", **known))
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+        print(f"{file}: {poses[-1]}")
     if flags.edit == "vary":
-        made = model.vary(given[0], flags.strength, flags.count, flags.seed)
+        made = model.vary(given[0], flags.strength, flags.count, flags.seed, pose=poses[0])
     elif flags.edit == "interpolate":
-        made = model.interpolate(given[0], given[1], flags.count, flags.seed)
+        made = model.interpolate(given[0], given[1], flags.count, flags.seed, pose=poses[0], **known)
     elif flags.edit == "complete":
-        made = model.complete(given[0], flags.seed)[None]
+        made = model.complete(given[0], flags.seed, pose=poses[0])[None]
     else:
-        made = model.upsample(given[0], flags.points, flags.seed)[None]
-    output.Output(flags).shapes(f"{Path(flags.files[0]).stem}_{flags.edit}", len(made), made, given)
+        made = model.upsample(given[0], flags.points, flags.seed, pose=poses[0])[None]
+    shown = [poses[0].undo(pose.apply(cloud)) @ poses[0].upright for pose, cloud in zip(poses, given, strict=True)]
+    output.Output(flags).shapes(f"{Path(flags.files[0]).stem}_{flags.edit}", len(made), made, poses[0].upright, shown)

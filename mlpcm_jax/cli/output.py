@@ -72,8 +72,13 @@ class Output:
             several = len(self.failures) > 1
             raise ValueError("\n  ".join([f"{len(self.failures):,} inputs were left out:"] * several + self.failures))
 
-    def shapes(self, stem: str, count: int, shapes: Iterable[np.ndarray], given: Sequence[np.ndarray] = ()) -> None:
-        """Writes `count` clouds (N, 3) as they come, their meshes if asked for, and a picture under those `given`."""
+    def shapes(
+        self, stem: str, count: int, shapes: Iterable[np.ndarray], upright: np.ndarray, given: Sequence[np.ndarray] = ()
+    ) -> None:
+        """Writes `count` clouds (N, 3) as they come, their meshes if asked for, and a picture.
+
+        The picture has the shapes after the rotation `upright` (3, 3), under those `given`, which are upright already.
+        """
         cloud_suffix, kind = f".{self._flags.format}", self._flags.mesh
         mesh_suffix = "_mesh.ply" if kind == "ply" else f".{kind}"
         suffixes = [cloud_suffix, mesh_suffix] if kind else [cloud_suffix]
@@ -88,7 +93,7 @@ class Output:
                     with self.trying(path):
                         self.write(f"{stem}_{number:04d}{mesh_suffix}", mesh(shape).to_bytes(kind))
                 if number < _MOST_DRAWN:
-                    drawn.append(downsample(shape, min(len(shape), _MOST_POINTS_DRAWN)))
+                    drawn.append(downsample(shape, min(len(shape), _MOST_POINTS_DRAWN)) @ upright)
         picture = self.write(f"{stem}.png", pictures.draw({"given": given, "made": drawn} if given else {"": drawn}))
         print(f"wrote {count} shape{'s' * (count != 1)} to {self.folder}, and a picture to {picture}")
         self.finish()

@@ -10,6 +10,7 @@ import numpy as np
 from mlpcm_jax import ops
 from mlpcm_jax.cli import output, sweeps
 from mlpcm_jax.data.layouts import RECONSTRUCTION_FILES
+from mlpcm_jax.geometry.axes import basis, direction
 from mlpcm_jax.io import pictures
 from mlpcm_jax.io.points import points_bytes
 from mlpcm_jax.lila.model import LilaModel
@@ -55,7 +56,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
                 {"name": _as_text(shape.name)} | {name: float(values[i]) for name, values in scores.items()} | counts
             )
         for clouds, more in zip(drawn.values(), (before, after), strict=True):
-            clouds.extend(more[: _MOST_DRAWN - len(clouds)] @ pictures.Y_UP[flags.up])
+            clouds.extend(more[: _MOST_DRAWN - len(clouds)] @ basis(direction(flags.up)))
 
     if not rows:
         return out.finish()

@@ -23,11 +23,12 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     hosts.join(flags)
     whole_number("--count", flags.count, 1, limits.WRITTEN_SHAPES)
 
-    batches = model_flags.generator(flags).sample_batches(
-        flags.count, flags.seed, points=flags.points, **model_flags.sampler_options(flags)
-    )
+    model = model_flags.generator(flags)
+    batches = model.sample_batches(flags.count, flags.seed, points=flags.points, **model_flags.sampler_options(flags))
     if devices.is_main():
-        output.Output(flags).shapes(f"seed{flags.seed}", flags.count, itertools.chain.from_iterable(batches))
+        output.Output(flags).shapes(
+            f"seed{flags.seed}", flags.count, itertools.chain.from_iterable(batches), model.normalization.upright
+        )
     else:  # It computes its rows, and the main process writes all.
         collections.deque(batches, 0)
     devices.wait_for_all()  # A host that left early would time out at JAX's last barrier, and end the others.

@@ -46,6 +46,10 @@ class DataConfig(Reading):
     normalization: Literal["auto", "global", "per_shape", "moments", "sphere"] = "auto"
     """One "global" frame, or each shape's box ("per_shape"), "moments" or "sphere". "auto" is "global" unless sizes or
     positions differ widely."""
+    up: Literal["auto", "x", "y", "z"] = "auto"
+    """The axis that points up in the files, for pictures and poses. "auto" tells "y" from "z" by the shapes."""
+    front: Literal["+x", "-x", "+y", "-y", "+z", "-z"] = "+x"
+    """Where the shapes face, which gives `front=` its meaning in an edit."""
     mirror: Literal["none", "x", "y", "z"] = "none"
     """Reflect half of the shapes along "x", "y" or "z"."""
     stretch: Rate = 0.0

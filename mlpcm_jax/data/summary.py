@@ -54,11 +54,13 @@ class Summary(NamedTuple):
             kind = "global" if self._alike() else "per_shape"
         if kind == "global":
             centre, scale = self.means.mean(0), np.sqrt(self.variances.mean() + self.means.var(0).mean())
-        elif kind == "moments":
-            centre, scale = np.median(self.means, 0), np.sqrt(np.median(self.variances))
-        else:
-            centre, scale = np.median(self.box_centres, 0), np.median(self.box_scales)
-        return Normalization(kind, tuple(centre.tolist()), float(scale))
+            return Normalization(kind, tuple(centre.tolist()), float(scale))
+        frames = np.column_stack(
+            [self.means, self.variances**0.5] if kind == "moments" else [self.box_centres, self.box_scales]
+        )
+        (*centre, scale), names = np.median(frames, 0).tolist(), np.unique(self.labels)
+        classes = [tuple(np.median(frames[self.labels == name], 0).tolist()) for name in names if len(names) > 1]
+        return Normalization(kind, tuple(centre), scale, classes=tuple(classes))
 
     def normalization_like(self, trained: Normalization) -> Normalization:
         """What makes these shapes look, to a network, as those did that it was `trained` with."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlpcm_jax.geometry.axes import DIRECTIONS, basis, direction
+
 
 class Frame(NamedTuple):
     """The centre (..., 1, 3) and scale (..., 1, 1) of some clouds."""
@@ -46,3 +48,34 @@ def sphere_frame(points: np.ndarray) -> Frame:
     centre = axes.mean(-1, keepdims=True)
     squared = ((axes - centre) ** 2).sum(-2, keepdims=True).max(-1, keepdims=True)
     return Frame(centre.swapaxes(-1, -2), (squared + (squared == 0)) ** 0.5)
+
+
+class Pose(NamedTuple):
+    """Takes a cloud from its own frame to a model's normalised one."""
+
+    frame: Frame
+    rotation: np.ndarray
+    """(3, 3), applied after the frame."""
+    label: str | None
+    """The class, in a model that has several."""
+    up: str
+    """The cloud's own direction, such as "+z"."""
+    front: np.ndarray
+    """(3,), in the cloud's own axes."""
+
+    def apply(self, points: np.ndarray) -> np.ndarray:
+        return self.frame.apply(points) @ self.rotation.astype(np.float32)
+
+    def undo(self, points: np.ndarray) -> np.ndarray:
+        return self.frame.undo(points @ self.rotation.T.astype(np.float32))
+
+    @property
+    def upright(self) -> np.ndarray:
+        """(3, 3): the rotation after which Y is up and the cloud faces +X."""
+        return basis(direction(self.up), self.front)
+
+    def __str__(self) -> str:
+        nearest = max(DIRECTIONS, key=lambda name: direction(name) @ self.front)
+        angle = np.degrees(np.arccos(min(1, direction(nearest) @ self.front)))
+        facing = f"faces {nearest}" if angle < 0.5 else f"faces {angle:.0f}° from {nearest}"
+        return f"{f'a {self.label} that' if self.label else 'it'} has {self.up} up and {facing}"

@@ -22,7 +22,13 @@ _MLPCM_MODEL = {
     "sampling.upper_spread": 1.0,
     "sampling.refined_renoise": 1.0,
 }
-_ANY_RUN = {"data.hold_out": "shapes", "data.conditions": "none", "finetune.init": ""}
+_ANY_RUN = {
+    "data.hold_out": "shapes",
+    "data.conditions": "none",
+    "data.up": "auto",
+    "data.front": "+x",
+    "finetune.init": "",
+}
 _MLPCM_RUN = {
     **{f"model.{name}": value for name, value in _MLPCM_MODEL.items()},
     "prior.upper_steps_factor": 0.0,
@@ -58,7 +64,8 @@ def model_description(stored: dict[str, Any]) -> dict[str, Any]:
     if _format(stored, MODEL_FORMAT) == 1:
         is_mlpcm = stored["kind"] == "mlpcm"
         config = _with_condition(_filled(stored["config"], _MLPCM_MODEL)) if is_mlpcm else stored["config"]
-        return stored | {"config": config, "crc32": None}
+        axes: dict[str, Any] = {"up": "y" if is_mlpcm else "z", "front": "+x", "classes": []}
+        return stored | {"config": config, "normalization": stored["normalization"] | axes, "crc32": None}
     return stored
 
 

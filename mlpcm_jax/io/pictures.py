@@ -15,8 +15,6 @@ _TILT = np.radians(18)  # Its elevation.
 _VIEW = np.array([[1, 0, 0], [0, np.cos(_TILT), -np.sin(_TILT)], [0, np.sin(_TILT), np.cos(_TILT)]]) @ np.array(
     [[np.cos(_TURN), 0, np.sin(_TURN)], [0, 1, 0], [-np.sin(_TURN), 0, np.cos(_TURN)]]
 )
-Y_UP = {"y": np.eye(3), "z": np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]])}
-"""By the axis that is up: the rotation, applied from the right, that readies a cloud for `draw`."""
 
 
 def draw(groups: Mapping[str, Sequence[np.ndarray] | np.ndarray], cell: int = 160) -> bytes:

@@ -12,7 +12,6 @@ from jax import Array
 from mlpcm_jax import lidar, ops
 from mlpcm_jax.data.reading import Shape
 from mlpcm_jax.io.model_file import Weights
-from mlpcm_jax.io.pictures import Y_UP
 from mlpcm_jax.lila.config import LilaConfig, LilaRunConfig
 from mlpcm_jax.lila.model import LilaModel
 from mlpcm_jax.lila.network import STATISTICS, Lila
@@ -66,7 +65,7 @@ class AutoencoderStage(Stage[LilaRunConfig]):
     def validate(self, model: LilaModel, unseen: np.ndarray) -> validation.Report:
         frame, made = model.frame(unseen), model.reconstruct(unseen)
         groups = {"data": frame.apply(unseen), "reconstruction": frame.apply(made)}
-        pictures = {name: clouds[: validation.SHAPES_SHOWN] @ Y_UP["z"] for name, clouds in groups.items()}
+        pictures = {name: clouds[: validation.SHAPES_SHOWN] for name, clouds in groups.items()}
         return validation.Report(
             {"chamfer": float(ops.chamfer(groups["data"], groups["reconstruction"]).mean())}, pictures, made
         )

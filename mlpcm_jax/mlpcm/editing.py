@@ -4,45 +4,37 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from mlpcm_jax import ops
 from mlpcm_jax.diffusion.schedule import STEPS
 from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.io.model_file import Weights
-from mlpcm_jax.mlpcm import sampling
+from mlpcm_jax.mlpcm import fitting, sampling
 from mlpcm_jax.mlpcm.config import ModelConfig
-from mlpcm_jax.mlpcm.networks.hierarchy import UpperLatents
-from mlpcm_jax.mlpcm.sampling import Sampler, run_vae
+from mlpcm_jax.mlpcm.sampling import Sampler
 from mlpcm_jax.ops.transport import assignments
 from mlpcm_jax.runtime import devices
 from mlpcm_jax.runtime.batched import run_batches
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.terminal import progress_bar
 
+_EDIT_STREAM = 2000  # Folded into a shape's keys.
 _BLEND_TIME = 60.0  # Halfway between two shapes: enough noise to pull points that are in transit onto a surface.
 _SCATTER_TIME = 15.0  # For new points: about the distance between neighbours.
 _LONG_EDIT = 256  # Passes of the network, above which an edit shows its progress.
 
-# Completion draws upper latents from the prior, and fits the most promising to the part.
-_CANDIDATES = 128  # Drawn.
-_FITTED = 12  # Of those, fitted.
-_FITTING_POINTS = 256  # Of the part.
-_FITTING_STEPS = 40
-_FITTING_RATE = 0.1
-_PRIOR_WEIGHT = 0.03  # Of the squared distance from the latents that were drawn.
-# Distances, in normalised units.
-_BOX_MARGIN = 0.15  # By which the part's box is shrunk, to judge what a fit adds inside it.
-_COVERED = 0.5  # Inside that box, a new point this near the part is dropped.
-_TOUCHING = 0.06  # And outside it.
+_COVERED = 0.15  # In normalised units. A completion's point this near the part is dropped.
 
 
-def _descend(config: ModelConfig, weights: Weights, values: Sequence[Array], batch: int) -> UpperLatents:
-    return run_vae(config, weights, "descend", batch, lambda level, _: values[level])
+def edit_keys(seed: Any, numbers: Any) -> Array:
+    """As `sampling.shape_keys`. With the keys that made a shape, an edit would add the noise that it came from."""
+    return jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, _EDIT_STREAM)))(sampling.shape_keys(seed, numbers))
 
 
 @functools.partial(jax.jit, static_argnames=("config", "sampler", "steps", "vary_upper"))
@@ -53,60 +45,23 @@ def _redraw(
     steps: int,
     vary_upper: bool,
     seed: Array,
-    ends: tuple[Array, Sequence[Array]],
+    ends: tuple[Array, Sequence[Array], Array | None],
     numbers: Array,
     fractions: Array,
     times: Array,
 ) -> Array:
-    """(B, N, 3): shapes `fractions` (B,) of the way between `ends`, which are two Z⁰ and their upper latents."""
-    upper_keys, point_keys = sampling.shape_keys(seed, numbers)
-    points, values = jax.tree.map(lambda pair: pair[0] + fractions[:, None, None] * (pair[1] - pair[0]), ends)
+    """(B, N, 3): shapes `fractions` (B,) of the way between `ends`, which are two Z⁰, upper latents and classes."""
+    upper_keys, point_keys = edit_keys(seed, numbers)
+    points, values, condition = jax.tree.map(
+        lambda pair: pair[0] + fractions[:, None, None] * (pair[1] - pair[0]), ends
+    )
     if vary_upper:
-        upper = sampling.sample_upper(config, weights, upper_keys, start=(values, jnp.sqrt(STEPS * times)))
+        upper = sampling.sample_upper(config, weights, upper_keys, condition, start=(values, jnp.sqrt(STEPS * times)))
     else:
-        upper = _descend(config, weights, values, len(numbers))
+        upper = sampling.descend(config, weights, values, len(numbers))
     coarse, latest = sampling.coarse_start(config, upper, len(numbers), config.sampling.points)
     start = jnp.where((times < latest)[:, None, None], points, coarse), jnp.minimum(times, latest)
-    return sampling.sample_points(config, weights, point_keys, upper, sampler, steps, start=start)
-
-
-@functools.partial(jax.jit, static_argnames="config")
-def _fit_upper(config: ModelConfig, weights: Weights, seed: Array, part: Array) -> Sequence[Array]:
-    """The upper latents, each (1, N_l, C_l), of a likely shape that has `part` (P, 3) in it."""
-    import optax  # Slow to import, and sampling does without it.
-
-    low, high = part.min(0) + _BOX_MARGIN, part.max(0) - _BOX_MARGIN
-
-    def coarse_clouds(values: Sequence[Array]) -> Array:
-        return _descend(config, weights, values, len(values[0])).positions[-1]
-
-    def misfit(values: Sequence[Array]) -> Array:
-        """The coarse cloud must cover the part, and within the part's box add nothing to it."""
-        coarse = coarse_clouds(values)
-        missed, added = (jnp.sqrt(ops.knn(*pair, 1)[0][..., 0] + 1e-4) for pair in ((part, coarse), (coarse, part)))
-        inside = ((coarse > low) & (coarse < high)).all(-1)
-        return missed.mean(1) + (added * inside).sum(1) / (inside.sum(1) + 1)
-
-    drawn = sampling.sample_upper(config, weights, sampling.shape_keys(seed, jnp.arange(_CANDIDATES))[0]).values
-    best = jnp.argsort(misfit(drawn))[:_FITTED]
-    starts = [level[best] for level in drawn]
-    optimizer = optax.adam(optax.linear_schedule(_FITTING_RATE, 0, _FITTING_STEPS))
-
-    def cost(values: Sequence[Array]) -> Array:
-        return misfit(values) + _PRIOR_WEIGHT * sum(
-            ((a - b) ** 2).mean((1, 2)) for a, b in zip(values, starts, strict=True)
-        )
-
-    def step(_: Array, state: tuple) -> tuple:
-        updates, moments = optimizer.update(jax.grad(lambda values: cost(values).sum())(state[0]), state[1])
-        return optax.apply_updates(state[0], updates), moments
-
-    fitted = lax.fori_loop(0, _FITTING_STEPS, step, (starts, optimizer.init(starts)))[0]
-    # Of the better half, the one most like the rest is the safest guess at what is missing.
-    fitted = [level[jnp.argsort(cost(fitted))[: _FITTED // 2]] for level in fitted]
-    shapes = coarse_clouds(fitted)
-    central = ops.chamfer(shapes[:, None], shapes).sum(1).argmin()
-    return [level[central][None] for level in fitted]
+    return sampling.sample_points(config, weights, point_keys, upper, sampler, steps, condition, start=start)
 
 
 @dataclass(frozen=True)
@@ -117,6 +72,8 @@ class Editor:
     weights: Weights
     sampler: Sampler
     steps: int
+    classes: np.ndarray | None
+    """(1, size) for the shape, or (2, size) for two."""
 
     def vary(self, cloud: np.ndarray, strength: float, count: int, seed: np.ndarray) -> np.ndarray:
         """(P, 3) -> (count, N, 3). Noise time grows with the strength for upper latents, and its square for points."""
@@ -142,12 +99,13 @@ class Editor:
     def complete(self, part: np.ndarray, seed: np.ndarray) -> np.ndarray:
         """(P, 3) -> (new, 3): the points of a fitted shape that are not near the part."""
         require(self.config.latents.code_size, "a model without upper latents cannot complete a shape")
-        values = jax.device_get(_fit_upper(self.config, self.weights, seed, downsample(part, _FITTING_POINTS)))
+        keys = edit_keys(seed, np.arange(fitting.CANDIDATES))[0]
+        values, matrix, shift = jax.device_get(
+            fitting.fit(self.config, self.weights, keys, downsample(part, fitting.POINTS), self.classes)
+        )
         nothing = np.zeros((1, self.config.sampling.points, 3 + self.config.latents.extra_channels), np.float32)
-        fitted = self._redraw(seed, (nothing, values), np.zeros(1), 0, STEPS)[0]
-        # Beyond the part's box only what touches it goes, which leaves no seam.
-        within = ((fitted > part.min(0)) & (fitted < part.max(0))).all(1)
-        return fitted[np.asarray(ops.knn(fitted, part, 1)[0][:, 0]) > np.where(within, _COVERED, _TOUCHING) ** 2]
+        fitted = self._redraw(seed, (nothing, values), np.zeros(1), 0, STEPS)[0] @ matrix + shift
+        return fitted[np.asarray(ops.knn(fitted, part, 1)[0][:, 0]) > _COVERED**2]
 
     def _native(self, cloud: np.ndarray) -> np.ndarray:
         return downsample(cloud, self.config.sampling.points)
@@ -169,7 +127,9 @@ class Editor:
         vary_upper: bool = False,
     ) -> np.ndarray:
         rows = [numbers.astype(np.int32), *(np.full(len(numbers), value, np.float32) for value in (fractions, times))]
-        pairs = jax.tree.map(lambda array: array[[0, -1]], ends)
+        pairs = jax.tree.map(
+            lambda array: array[[0, -1]], (*ends, None if self.classes is None else self.classes[:, None])
+        )
         graph = functools.partial(_redraw, self.config, self.weights, self.sampler, self.steps, vary_upper, seed, pairs)
         batches = run_batches(lambda chosen: graph(*(devices.split(row[chosen]) for row in rows)), len(numbers))
         with progress_bar(shown=len(numbers) > _LONG_EDIT) as bar:

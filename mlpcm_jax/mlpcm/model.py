@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypedDict, Unpack, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from mlpcm_jax.data.conditions import Condition
 from mlpcm_jax.diffusion import consistency, schedule
-from mlpcm_jax.geometry.frames import Frame, moment_frame
+from mlpcm_jax.geometry.frames import Frame, Pose, moment_frame
 from mlpcm_jax.io.model_file import Contents, Weights
 from mlpcm_jax.mlpcm import sampling
 from mlpcm_jax.mlpcm.config import ModelConfig
@@ -30,7 +30,6 @@ _DEFAULT_STEPS = {"consistency": 4, "ddpm": schedule.STEPS, "ddim": 50, "heun": 
 # How far a cloud may differ from the training shapes and still be in their frame, in units of their spread.
 _OFF_CENTRE = 1.2
 _OFF_SIZE = 1.4  # As a ratio.
-_FARTHEST = 6  # Of any point of a part.
 
 
 def _check_result(count: int, points: int) -> None:
@@ -49,6 +48,15 @@ class Latents(NamedTuple):
     upper: UpperLatents
     frame: Frame
     """What takes the decoded points back to the input's units."""
+
+
+class PoseOptions(TypedDict, total=False):
+    """What an edit takes beside its own arguments: those of `find_pose`, or its result as `pose`."""
+
+    up: str | None
+    front: str | None
+    label: str | None
+    pose: Pose | None
 
 
 class Model(Trained[ModelConfig]):
@@ -128,7 +136,14 @@ class Model(Trained[ModelConfig]):
         if points > native:
             editor = self._editor()
             batches = (editor.upsample(cloud, points, words)[None] for batch in batches for cloud in batch)
-        return (self.normalization.typical.undo(batch[:, :points]) for batch in batches)
+
+        def in_units(first: int = 0) -> Iterator[np.ndarray]:
+            for batch in batches:
+                numbers, first = np.arange(first, first + len(batch), dtype=np.int32), first + len(batch)
+                frame = self._frames(words, numbers, None if rows is None else rows[numbers])
+                yield Frame(*map(np.asarray, frame)).undo(batch[:, :points])
+
+        return in_units()
 
     def sample_fn(
         self,
@@ -148,7 +163,8 @@ class Model(Trained[ModelConfig]):
         """
         numbers, (sampler, steps) = np.arange(whole_number("count", count, 1)), self._sampler(sampler, steps)
         steering = self._steering(count, label, None if condition is None else jnp.asarray(condition), guidance)
-        seed, frame = jax.random.key_data(key)[-2:], self.normalization.typical
+        seed = jax.random.key_data(key)[-2:]
+        frame = self._frames(seed, numbers, steering[0])
         shapes = sampling.generate(self._unfused, weights, seed, numbers, sampler, steps, *steering)
         return shapes * frame.scale.astype(np.float32) + frame.centre.astype(np.float32)
 
@@ -182,45 +198,59 @@ class Model(Trained[ModelConfig]):
         graph = functools.partial(sampling.decode, self.config, self.weights)
         return latents.frame.undo(map_rows(graph, clouds.shape[:-2], clouds.shape[-2], clouds))
 
-    def vary(self, points: ArrayLike, strength: float = 0.3, count: int = 1, seed: int = 0) -> np.ndarray:
-        """(P, 3) -> (count, N, 3) shapes like it, in its units. `strength` runs from 0, itself, to 1, any shape."""
-        require(0 <= strength <= 1, f"strength must be from 0 to 1, not {strength}")
-        cloud, frame = self._own_frame("points", points)
-        count, words = whole_number("count", count, 1, limits.EDITED_SHAPES), sampling.seed_words(seed)
-        return frame.undo(self._editor().vary(frame.apply(cloud), strength, count, words))
+    def find_pose(
+        self,
+        points: ArrayLike,
+        *,
+        partial: bool = False,
+        up: str | None = None,
+        front: str | None = None,
+        label: str | None = None,
+    ) -> Pose:
+        """How a cloud (P, 3) stands, in any units and place, as judged by the model's own shapes. Every edit does this.
 
-    def interpolate(self, first: ArrayLike, last: ArrayLike, count: int = 8, seed: int = 0) -> np.ndarray:
-        """(P, 3), (Q, 3) -> (count, N, 3) from one shape to the other. Row i is the same moving point throughout."""
-        (a, a_frame), (b, b_frame) = self._own_frame("first", first), self._own_frame("last", last)
-        fractions, words = (
-            np.linspace(0, 1, whole_number("count", count, 2, limits.EDITED_SHAPES)),
-            sampling.seed_words(seed),
-        )
-        frame = Frame(*(x + fractions[:, None, None] * (y - x) for x, y in zip(a_frame, b_frame, strict=True)))
-        return frame.undo(self._editor().interpolate(a_frame.apply(a), b_frame.apply(b), fractions, words))
-
-    def complete(self, partial: ArrayLike, seed: int = 0) -> np.ndarray:
-        """(P, 3) -> (P + new, 3): the given points, unchanged, and then those of the part that they lack.
-
-        A part does not show how large the whole is, so it must lie where it would in a training shape.
+        `up` and `front`, such as "z" or "-y", say so in the cloud's axes, and `label` names its class. A cloud that is
+        like none of the model's shapes is refused, unless both axes are named. A `partial` one is a view or a part.
         """
-        cloud, frame = self._one_cloud("partial", partial), self.normalization.typical
-        normalized = frame.apply(cloud)
-        require(
-            np.abs(normalized).max() < _FARTHEST and np.ptp(normalized, axis=0).max() > 1 / _FARTHEST,
-            f"a partial cloud must be in the model's units, and placed as in a complete shape: {self._units()}",
-        )
-        return np.concatenate([cloud, frame.undo(self._editor().complete(normalized, sampling.seed_words(seed)))])
+        cloud, frame = self._one_cloud("points", points), self.normalization.typical
+        if label is not None:
+            label = self.classes[self._condition.of_label(label).argmax()]
+        return self._poser.find(cloud, frame, partial, up, front, label)
 
-    def upsample(self, points: ArrayLike, count: int, seed: int = 0) -> np.ndarray:
+    def vary(
+        self, points: ArrayLike, strength: float = 0.3, count: int = 1, seed: int = 0, **pose: Unpack[PoseOptions]
+    ) -> np.ndarray:
+        """(P, 3) -> (count, N, 3) shapes like it, standing as it does. `strength` runs from 0, itself, to 1, any."""
+        require(0 <= strength <= 1, f"strength must be from 0 to 1, not {strength}")
+        count, words = whole_number("count", count, 1, limits.EDITED_SHAPES), sampling.seed_words(seed)
+        cloud, found = self._posed("points", points, pose)
+        return found.undo(self._editor(found).vary(found.apply(cloud), strength, count, words))
+
+    def interpolate(
+        self, first: ArrayLike, last: ArrayLike, count: int = 8, seed: int = 0, **pose: Unpack[PoseOptions]
+    ) -> np.ndarray:
+        """(P, 3), (Q, 3) -> (count, N, 3) from one shape to the other, all standing as the first does.
+
+        Row i is the same moving point throughout. `up`, `front` and `label` describe both shapes, and `pose` the first.
+        """
+        count, words = whole_number("count", count, 2, limits.EDITED_SHAPES), sampling.seed_words(seed)
+        (a, start), (b, end) = self._posed("first", first, pose), self._posed("last", last, pose | {"pose": None})
+        editor = self._editor(start, end)
+        return start.undo(editor.interpolate(start.apply(a), end.apply(b), np.linspace(0, 1, count), words))
+
+    def complete(self, partial: ArrayLike, seed: int = 0, **pose: Unpack[PoseOptions]) -> np.ndarray:
+        """(P, 3) -> (P + new, 3): the given points, unchanged, and then those that the view or part lacks."""
+        words, (cloud, found) = sampling.seed_words(seed), self._posed("partial", partial, pose, partial=True)
+        return np.concatenate([cloud, found.undo(self._editor(found).complete(found.apply(cloud), words))])
+
+    def upsample(self, points: ArrayLike, count: int, seed: int = 0, **pose: Unpack[PoseOptions]) -> np.ndarray:
         """(P, 3) -> (count, 3): the given points, unchanged, and then more on the same shape."""
-        cloud, frame = self._own_frame("points", points)
-        count, words = (
-            whole_number("count", count, len(cloud), max(len(cloud), limits.SHAPE_POINTS)),
-            sampling.seed_words(seed),
+        given, words = len(self._one_cloud("points", points)), sampling.seed_words(seed)
+        count = whole_number("count", count, given, max(given, limits.SHAPE_POINTS))
+        cloud, found = self._posed("points", points, pose)
+        return np.concatenate(
+            [cloud, found.undo(self._editor(found).upsample(found.apply(cloud), count, words)[given:])]
         )
-        more = self._editor().upsample(frame.apply(cloud), count, words)[len(cloud) :]
-        return np.concatenate([cloud, frame.undo(more)])
 
     def export(
         self,
@@ -290,13 +320,31 @@ class Model(Trained[ModelConfig]):
             rows, (count, rows.shape[-1])
         ), guidance
 
-    def _editor(self) -> Editor:
+    def _editor(self, *poses: Pose) -> Editor:
+        """For shapes of the classes of one pose, or of two between which it interpolates."""
         require(self.config.latents.point_level, "a model without point-level latents cannot edit or add points")
-        return Editor(self.config, self.weights, *self._sampler(None, None))
+        labels = [self._condition.of_label(pose.label) for pose in poses if pose.label]
+        return Editor(self.config, self.weights, *self._sampler(None, None), np.stack(labels) if labels else None)
 
-    def _units(self) -> str:
-        centre = np.round(self.normalization.centre, 3).tolist()
-        return f"its shapes spread {self.normalization.scale:.3g} around {centre}"
+    @functools.cached_property
+    def _poser(self) -> Any:
+        from mlpcm_jax.mlpcm.typical import poser  # SciPy is slow to import, and sampling does without it.
+
+        self._sampler(None, None)
+        return poser(self.config, self.weights, self.classes, self.normalization.upright)
+
+    def _posed(self, name: str, points: ArrayLike, options: Any, partial: bool = False) -> tuple[np.ndarray, Pose]:
+        cloud, others = self._one_cloud(name, points), {key: x for key, x in options.items() if key != "pose"}
+        try:
+            return cloud, options.get("pose") or self.find_pose(cloud, partial=partial, **others)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+
+    def _frames(self, seed: Any, numbers: Any, rows: Any) -> Frame:
+        """Those of the sampled shapes, whose condition is `rows` (B, size) or None. Each class has its own size."""
+        if self.normalization.classes and self.classes and rows is None:
+            rows = sampling.drawn_classes(self.config, seed, numbers)
+        return self.normalization.of_classes(rows if self.classes else None)
 
     def _checked(self, name: str, clouds: ArrayLike, channels: int) -> np.ndarray:
         array, fewest = checked_clouds(name, clouds, channels), self.config.vae.fewest_points
@@ -318,7 +366,3 @@ class Model(Trained[ModelConfig]):
         near = ((own.centre - frame.centre) ** 2).sum(-1, keepdims=True) < (_OFF_CENTRE * frame.scale) ** 2
         usual = near & (own.scale < _OFF_SIZE * frame.scale) & (frame.scale < _OFF_SIZE * own.scale)
         return Frame(where(usual, frame.centre, own.centre), where(usual, frame.scale, own.scale))
-
-    def _own_frame(self, name: str, points: ArrayLike) -> tuple[np.ndarray, Frame]:
-        cloud = self._one_cloud(name, points)
-        return cloud, self._frame(cloud)

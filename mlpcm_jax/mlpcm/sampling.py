@@ -75,6 +75,11 @@ def shape_keys(seed: Array, numbers: Array) -> Array:
     return jax.vmap(lambda number: jax.random.split(jax.random.fold_in(key, number)))(numbers).T
 
 
+def descend(config: ModelConfig, weights: Weights, values: Sequence[Array], batch: int) -> UpperLatents:
+    """The upper latents with these `values`, and the positions that they decode into."""
+    return run_vae(config, weights, "descend", batch, lambda level, _: values[level])
+
+
 def sample_upper(
     config: ModelConfig,
     weights: Weights,
@@ -140,6 +145,16 @@ def sample_points(
     return decode(config, weights, solvers.sample(denoiser, keys, shape, sampler, steps, start, config.fusion))
 
 
+@functools.partial(jax.jit, static_argnames="config")
+def drawn_classes(config: ModelConfig, seed: Array, numbers: Array) -> Array | None:
+    """(B, classes): those of the shapes for which none is asked, in a model that reads classes."""
+    if not (config.condition_size and config.condition.counts):
+        return None
+    logits, keys = np.log(config.condition.counts, dtype=np.float32), shape_keys(seed, numbers)[0]
+    drawn = jax.vmap(lambda key: jax.random.categorical(jax.random.fold_in(key, _CLASS_STREAM), logits))(keys)
+    return jax.nn.one_hot(drawn, config.condition_size, dtype=jnp.float32)
+
+
 @functools.partial(jax.jit, static_argnames=("config", "sampler", "steps"))
 def generate(
     config: ModelConfig,
@@ -157,10 +172,7 @@ def generate(
     that reads classes draws each shape's, as often as the training shapes had it.
     """
     upper_keys, point_keys = shape_keys(seed, numbers)
-    if condition is None and config.condition_size and config.condition.counts:
-        logits = np.log(config.condition.counts, dtype=np.float32)
-        drawn = jax.vmap(lambda key: jax.random.categorical(jax.random.fold_in(key, _CLASS_STREAM), logits))(upper_keys)
-        condition = jax.nn.one_hot(drawn, config.condition_size, dtype=jnp.float32)
+    condition = drawn_classes(config, seed, numbers) if condition is None else condition
     condition = None if condition is None else condition[:, None]
     upper = sample_upper(config, weights, upper_keys, condition, guidance)
     return sample_points(config, weights, point_keys, upper, sampler, steps, condition, guidance)

@@ -9,7 +9,6 @@ _PACKAGES = {
     "hub": "huggingface_hub",
     "las": "laspy",
     "svm": "sklearn",
-    "view": "viser",
 }
 
 

@@ -1,6 +1,7 @@
 """Takes a recipe through its stages, in a workdir."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import time
@@ -15,6 +16,7 @@ from mlpcm_jax.data import sources
 from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.data.summary import Summary
+from mlpcm_jax.geometry.orientation import guess_up, turned_apart
 from mlpcm_jax.io import model_file
 from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.runtime import cards, devices, settings
@@ -22,13 +24,15 @@ from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.terminal import console
 from mlpcm_jax.trained import Trained
 from mlpcm_jax.training import estimate, lock, stopping
+from mlpcm_jax.training.config import RunConfig
 from mlpcm_jax.training.loop import run_stage
 from mlpcm_jax.training.recipe import Recipe
 from mlpcm_jax.training.stage import Stage
 from mlpcm_jax.training.validation import Metric, Report, choose
 from mlpcm_jax.training.workdir import INIT_FILE, StageFolder, describe_run, differences, weights_digest, weights_path
 
-_COMPARED_SHAPES = 32  # Of those to fine-tune on, with the model's own.
+_COMPARED_SHAPES = 32  # With each other for their poses, and with the samples of a model to fine-tune.
+_MOST_TURNED = 0.35  # The fraction of their pairs that may seem to face another way, as some do in any aligned set.
 
 
 class _Data(NamedTuple):
@@ -36,6 +40,8 @@ class _Data(NamedTuple):
     summary: Summary
     conditions: np.ndarray
     """(S, size), a row for each training shape."""
+    some: np.ndarray
+    """(a few, N, 3) of them."""
 
     def digest(self, stage: Stage) -> str:
         """Of all that `stage` reads. Classes are named in its settings."""
@@ -43,25 +49,33 @@ class _Data(NamedTuple):
             return self.summary.digest
         return hashlib.sha256(self.summary.digest.encode() + self.conditions.tobytes()).hexdigest()
 
-    def describe(self, points: int, normalization: Normalization) -> str:
-        (train, validation, source), short = self.dataset, np.sum(self.summary.sizes < points)
-        return (
+    def describe(self, config: RunConfig, normalization: Normalization) -> str:
+        (train, validation, source), points = self.dataset, config.model.points
+        lines = [
             f"{len(train):,} training shapes ({'in memory' if isinstance(train, list) else 'streamed'}, "
-            f"{normalization.kind} normalization) and {len(validation):,} for validation "
+            f"{normalization.kind} normalization, {normalization.up} up) and {len(validation):,} for validation "
             f"({source}), on {jax.device_count()} × {jax.devices()[0].device_kind}"
-        ) + (f"\n{short} shapes have fewer than {points} points, so theirs are repeated" if short else "")
+        ]
+        if short := np.sum(self.summary.sizes < points):
+            lines.append(f"{short} shapes have fewer than {points} points, so theirs are repeated")
+        if config.data.rotate == "none" and (turned := turned_apart(self.some)) > _MOST_TURNED:
+            lines.append(
+                f"The shapes face different ways: {turned:.0%} of the similar pairs match better when turned. The "
+                "model would have to learn every pose, and its samples would face anywhere. Align the files if you can."
+            )
+        return "\n".join(lines)
 
 
 def _with_data(recipe: Recipe, init: Trained | None) -> tuple[Recipe, _Data]:
     config = recipe.config
     dataset = sources.load(config.data, config.model.points, config.seed, recipe.preprocess)
     summary = Summary.of(dataset.train)
+    some = choose(dataset.train, _COMPARED_SHAPES, recipe.validation_points)
     if init:
-        normalization = _normalization(recipe, summary, init.normalization)
-        some = choose(dataset.train, _COMPARED_SHAPES, recipe.validation_points)
+        normalization = _frame(recipe, summary, init.normalization)
         recipe = recipe.with_start(init, normalization.frame(some).apply(some), len(dataset.train))
     recipe, conditions = recipe.with_data(summary)
-    return recipe, _Data(dataset, summary, conditions)
+    return recipe, _Data(dataset, summary, conditions, some)
 
 
 def _plan(recipe: Recipe, name: str | None) -> tuple[list[Stage], list[Stage]]:
@@ -95,7 +109,7 @@ def _earlier_weights(path: epath.Path, earlier: list[Stage], recipe: Recipe) -> 
     return normalization, {name: stored.weights[name] for name in sorted(names)}
 
 
-def _normalization(recipe: Recipe, summary: Summary, trained: Normalization | None) -> Normalization:
+def _frame(recipe: Recipe, summary: Summary, trained: Normalization | None) -> Normalization:
     """The data's own, or for networks that have been `trained` one that brings it to their frame."""
     wanted = recipe.config.data.normalization
     if trained is None:
@@ -104,6 +118,16 @@ def _normalization(recipe: Recipe, summary: Summary, trained: Normalization | No
         return summary.normalization(wanted)
     require(wanted in (trained.kind, "auto"), f"the weights were trained with config.data.normalization={trained.kind}")
     return summary.normalization_like(trained)
+
+
+def _normalization(recipe: Recipe, data: _Data, trained: Normalization | None) -> Normalization:
+    config = recipe.config.data
+    up = (
+        config.up if config.up != "auto" else config.rotate if config.rotate in ("x", "y", "z") else guess_up(data.some)
+    )
+    front: Any = "+y" if config.front[1] == up == "x" else config.front
+    require(front[1] != up, f"config.data.front is {front}, but {up} is up")
+    return dataclasses.replace(_frame(recipe, data.summary, trained), up=up, front=front)
 
 
 def _needed_by(stage: Stage, recipe: Recipe, weights: Weights) -> Weights:
@@ -132,20 +156,21 @@ def run(
     trained, start = (init.normalization, recipe.initial_weights(init)) if init else (None, {})
     if earlier:
         trained, frozen = _earlier_weights(weights or weights_path(workdir, earlier[-1].name), earlier, recipe)
-    normalization = _normalization(recipe, data.summary, trained)
+    normalization = _normalization(recipe, data, trained)
     train, validation, source = data.dataset
     held_out = {"source": source, "shapes": [shape.name for shape in validation]}
     unseen = choose(validation or train, config.report.validation_shapes, recipe.validation_points)
     batches, conditions = Batches(train, normalization, config.data, config.seed), data.conditions
     folders = [StageFolder(workdir, each, data.digest(each)) for each in chosen]
-    console.print(data.describe(config.model.points, normalization))
+    console.print(data.describe(config, normalization))
     del data, train, validation
     build = functools.partial(recipe.model_type, config.model, normalization)
 
     def validate(stage: Stage, weights: Weights) -> Report:
         report = stage.validate(build(frozen | weights), unseen).with_metrics(metrics, unseen)
         split = "validation" if held_out["shapes"] else "training"
-        return report._replace(scores={f"{split}_{name}": value for name, value in report.scores.items()})
+        scores = {f"{split}_{name}": value for name, value in report.scores.items()}
+        return Report(scores, {name: x @ normalization.upright for name, x in report.pictures.items()}, report.made)
 
     with lock.holding(workdir), stopping.watching(deadline) as stop_reason:
         for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.
@@ -178,7 +203,7 @@ def dry_run(recipe: Recipe, stage: str | None, init: Trained | None, card: str |
     """Lines on the data that `run` would find, and on each stage's size and cost. Nothing is trained."""
     recipe, data = _with_data(recipe, init)
     earlier, chosen = _plan(recipe, stage)
-    normalization = _normalization(recipe, data.summary, init.normalization if init else None)
-    yield data.describe(recipe.config.model.points, normalization)
+    normalization = _normalization(recipe, data, init.normalization if init else None)
+    yield data.describe(recipe.config, normalization)
     with cards.rehearsing(card) if card else contextlib.nullcontext(devices.mesh()) as mesh:
         yield from estimate.describe_stages(earlier, chosen, mesh)

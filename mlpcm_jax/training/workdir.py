@@ -19,8 +19,8 @@ from mlpcm_jax.training.stage import Stage
 INIT_FILE = "init.safetensors"
 """A copy of the model that a fine-tuning run starts from."""
 
-# These may change between runs: the data's digest knows the shapes wherever they lie.
-_WHERE_DATA_LIES = ("path", "conditions", "prepared_path", "memory_gb", "skip_damaged")
+# These may change between runs: the data's digest knows the shapes wherever they lie, and no loss reads their axes.
+_WHERE_DATA_LIES = ("path", "conditions", "prepared_path", "memory_gb", "skip_damaged", "up", "front")
 # A stage that diverged or ran out of memory can go on with these changed.
 _ADJUSTABLE = ("learning_rate", "clip", "accumulate")
 

@@ -1,5 +1,6 @@
 """`mlpcm view`, used through headless Chromium."""
 
+import http.client
 import io
 import re
 import shutil
@@ -10,84 +11,170 @@ import sys
 import numpy as np
 import pytest
 import trimesh
-from conftest import imread
+from conftest import imread, street
 
 import mlpcm_jax as mj
+from mlpcm_jax.geometry.axes import basis, direction
 
 playwright = pytest.importorskip("playwright.sync_api")
-pytest.importorskip("viser")
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
-@pytest.fixture
-def address(tmp_path):
-    mj.io.write_points(tmp_path / "mine.pcd", np.random.default_rng(0).random((777, 3)))
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("viewer")
+    mj.io.write_points(folder / "road.pcd", street(np.random.default_rng(0), 777)[0])
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-c", "from mlpcm_jax.cli import main; main()", "view", "mine.pcd", f"--port={port}"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
+    command = [sys.executable, "-c", "from mlpcm_jax.cli import main; main()", "view", "road.pcd", f"--port={port}"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
         try:
-            yield next(re.search(r"http://127\.0\.0\.1:\d+", line)[0] for line in server.stdout if "browser" in line)
+            yield re.search(r"127\.0\.0\.1:\d+", server.stdout.readline())[0]
         finally:
             server.kill()
 
 
-@pytest.fixture
-def page(address):
+@pytest.fixture(scope="module")
+def browser():
+    if not BROWSER:
+        pytest.skip("it needs Chromium on the PATH")
     with playwright.sync_playwright() as driver:
         flags = [*QUIET, "--enable-unsafe-swiftshader", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        browser = driver.chromium.launch(executable_path=BROWSER, args=flags)
-        page = browser.new_page(viewport={"width": 800, "height": 640})
-        page.set_default_timeout(90_000)
-        page.goto(address)
-        yield page
-        browser.close()
+        yield driver.chromium.launch(executable_path=BROWSER, args=flags)
 
 
-@pytest.mark.skipif(not BROWSER, reason="it needs Chromium on the PATH")
-def test_every_control_changes_what_is_shown_and_downloaded(page, tmp_path):
-    def shows(text):
-        page.get_by_text(re.compile(text)).first.wait_for()
+class Tab:
+    def __init__(self, browser, address, folder):
+        self.page, self.folder = browser.new_page(viewport={"width": 900, "height": 720}), folder
+        self.page.set_default_timeout(60_000)
+        self.page.goto(f"http://{address}")
+        self.page.get_by_text("777 points").wait_for()
 
-    def control(label):
-        return page.locator(f"xpath=//label[normalize-space()='{label}']/following::input[not(@type='hidden')][1]")
+    def status(self):
+        self.page.get_by_text("Working…").wait_for(state="hidden")
+        return self.page.get_by_role("status").inner_text()
 
-    def download():
-        with page.expect_download() as started:
-            page.get_by_role("button", name="Download").click()
-        started.value.save_as(path := tmp_path / started.value.suggested_filename)
-        return trimesh.load_mesh(path) if path.suffix == ".glb" else mj.io.read_points(path)
+    def error(self):
+        self.status()
+        return self.page.get_by_role("alert").inner_text()
 
-    def after(label, value, wanted):
-        control(label).fill(str(value))
-        control(label).press("Enter")
-        page.wait_for_timeout(300)
-        assert any(np.allclose(download(), wanted, atol=1e-4) for _ in range(5))
+    def control(self, label):
+        return self.page.get_by_label(label, exact=True)
 
-    shows("777 points")
-    np.testing.assert_array_equal(download(), mj.io.read_points(tmp_path / "mine.pcd"))
-    scene = imread(io.BytesIO(page.screenshot(path=tmp_path / "points.png")))[220:, :440, :3]
-    assert (np.ptp(scene, axis=-1) > 0.2).sum() > 500  # Coloured pixels, clear of the panel and the notices.
+    def set(self, label, value):
+        self.control(label).fill(str(value))
+        self.control(label).blur()
+        return self.status()
 
-    control("Shape").click()
-    page.get_by_role("option", name="generated").click()
-    shows("2,048 points")
-    chair = mj.load("chair")
-    after("Seed", 5, chair.sample(1, 5)[0])
-    after("Steps", 1, shape := chair.sample(1, 5, 1)[0])
-    after("Variation", 0.5, chair.vary(shape, 0.5)[0])
-    after("Variation", 0, shape)
-    after("Interpolation", 0.5, shape := chair.interpolate(shape, chair.sample(1, 1, 1)[0], 21)[10])
+    def press(self, name):
+        self.page.get_by_role("button", name=name).click()
+        return self.status()
 
-    control("Mesh").check(force=True)
-    shows(r"[\d,]+ faces")
-    np.testing.assert_allclose(download().bounds, [shape.min(0), shape.max(0)], atol=0.08)
-    page.screenshot(path=tmp_path / "mesh.png")
-    control("Mesh").uncheck(force=True)
+    def open(self, path):
+        self.control("Open a file").set_input_files(path)
+        return self.status()
 
+    def download(self, kind="PLY"):
+        self.control("Format").select_option(label=kind)
+        with self.page.expect_download() as started:
+            self.press("Download")
+        started.value.save_as(path := self.folder / "downloads" / started.value.suggested_filename)
+        return path.name, trimesh.load_mesh(path) if "mesh" in kind else mj.io.read_points(path)
+
+    def drawn(self):
+        """Which pixels of the scene are not white."""
+        return imread(io.BytesIO(self.page.locator("#scene").screenshot()))[..., :3].min(-1) < 0.9
+
+
+@pytest.fixture
+def tab(browser, address, tmp_path):
+    yield (opened := Tab(browser, address, tmp_path))
+    opened.page.close()
+
+
+@pytest.fixture(scope="module")
+def chair():
+    return mj.load("chair")
+
+
+def test_two_tabs_keep_their_own_shapes(tab, browser, address, tmp_path, chair):
+    other = Tab(browser, address, tmp_path)
+    tab.set("Seed", 5)
+    other.set("Steps", 1)
+    for each, name, wanted in (
+        (tab, "seed5_steps4", chair.sample(1, 5)),
+        (other, "seed0_steps1", chair.sample(1, 0, 1)),
+    ):
+        file, cloud = each.download("NPY")
+        assert file == f"chair_{name}.npy"
+        assert each.page.title() == f"chair_{name} · mlpcm-jax"
+        np.testing.assert_allclose(cloud, wanted[0], atol=1e-4)
+    other.page.close()
+
+
+def test_a_z_up_file_stands_upright_and_comes_back_in_its_own_frame(tab, tmp_path, chair):
+    assert "z up" in tab.status()  # The road.
+    shape, turn = chair.sample(1, 3)[0], basis(direction("z"), direction("-y")).T
+    mj.io.write_points(tmp_path / "<i>mine.ply", mine := 40 * shape @ turn + 100)
+    tab.set("Seed", 3)
+    upright = tab.drawn()
+    assert "+z up and faces -y" in tab.open(tmp_path / "<i>mine.ply")
+    assert (tab.drawn() & upright).sum() > 0.8 * upright.sum() > 1000
+    assert tab.page.get_by_role("heading").inner_text() == "<i>mine"
+    tab.press("Make variations")
+    tab.press("Variation 3")
+    name, varied = tab.download()
+    assert name.endswith("mine_vary0.3-0-2.ply")
+    np.testing.assert_allclose(varied, chair.vary(mine, 0.3, 6)[2], atol=0.05)
+    tab.control("Towards").select_option(label="chair_seed3_steps4")
+    tab.set("Fraction", 1)
+    assert mj.ops.chamfer(tab.download()[1], mine) < 0.8 * mj.ops.chamfer(varied, mine)
+    tab.control("As a mesh").check()
+    assert "faces" in tab.status()
+    tab.page.screenshot(path=tmp_path / "viewer.png")
+    np.testing.assert_allclose(tab.download("STL mesh")[1].bounds, [mine.min(0), mine.max(0)], atol=4)
+    tab.open(tmp_path / "<i>mine.ply")
+    assert tab.control("Shape").locator("option").all_inner_texts().count("<i>mine_2") == 1
+
+
+def test_values_out_of_range_are_named(tab):
+    tab.set("Seed", 1)
+    for label, value, text in (("Steps", 50, "from 1 to 8"), ("Seed", -1, "Seed must be"), ("Seed", 0.5, "whole")):
+        tab.set(label, value)
+        assert text in tab.error()
+        tab.set("Steps", 4)
+    tab.set("Strength", 50)
+    tab.press("Make variations")
+    assert "Strength must be a number from 0 to 1" in tab.error()
+    assert tab.download()[0] == "chair_seed1_steps4.ply"
+
+
+def test_after_a_failure_the_download_is_what_is_named_and_shown(tab, tmp_path, random):
+    tab.press("Make variations")
+    assert "road is unlike the shapes of chair" in tab.error()
+    mj.io.write_points(tmp_path / "few.xyz", few := random.random((5, 3)))
+    tab.open(tmp_path / "few.xyz")
     (tmp_path / "bad.ply").write_text("not a cloud")
-    trimesh.creation.box().export(tmp_path / "box.obj")
-    for name, text in (("bad.ply", "cannot read ./bad.ply"), ("box.obj", "15,000 points")):
-        page.locator("input[type=file]").set_input_files(tmp_path / name)
-        shows(text)
+    tab.open(tmp_path / "bad.ply")
+    assert tab.error().startswith("cannot read bad.ply")
+    (tmp_path / "odd.bin").write_bytes((random.random((1000, 6)) + np.arange(6) * 9).astype("f4").tobytes())
+    tab.open(tmp_path / "odd.bin")
+    assert "save it as PLY" in tab.error()
+    tab.control("As a mesh").click()
+    assert "a mesh needs" in tab.error()
+    assert not tab.control("As a mesh").is_checked()
+    name, cloud = tab.download("XYZ")
+    assert name == "few.xyz"
+    np.testing.assert_array_equal(cloud, few)
+
+
+def test_only_its_own_page_is_answered(address):
+    def status(**headers):
+        connection = http.client.HTTPConnection(address)
+        connection.request("POST", "/start", headers=headers)
+        return connection.getresponse().status
+
+    assert status(Origin=f"http://{address}") == 200
+    assert status() == status(Origin="http://other.invalid") == status(Origin="null") == 403
+    assert status(Origin="http://other.invalid", Host="other.invalid") == 403

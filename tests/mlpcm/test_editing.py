@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import trimesh
@@ -6,6 +8,7 @@ from conftest import shared
 import mlpcm_jax as mj
 from mlpcm_jax.cli import main
 from mlpcm_jax.data import procedural
+from mlpcm_jax.geometry.axes import about_y, basis, direction
 from mlpcm_jax.ops import chamfer
 
 
@@ -28,10 +31,56 @@ def test_variations_move_away_as_the_strength_grows(chair, shapes):
     np.testing.assert_array_equal(chair.vary(shapes[0], 0.5, count=5), made[2][:5])
 
 
-def test_a_shape_in_other_units_and_order_is_edited_in_them(chair, shapes):
-    moved = 1000 * shapes[0][np.argsort(shapes[0][:, 1])].astype(np.float64) + [5e5, 5e6, 0]
-    made = (chair.vary(moved, 0.2, count=2) - [5e5, 5e6, 0]) / 1000
+def test_an_edit_does_not_reuse_the_noise_that_made_the_shape(chair):
+    (shape,) = chair.sample(1)
+    assert chamfer(chair.vary(shape, 1)[0], shape) > 2 * chamfer(chair.vary(shape, 0.2)[0], shape)
+
+
+@pytest.mark.parametrize(("up", "heading"), [("z", 0), ("y", 2.0), ("-x", 4.1)])
+def test_a_shape_in_any_pose_units_and_order_is_edited_as_it_stands(chair, shapes, up, heading):
+    turn, place = about_y(heading) @ basis(direction(up)).T, [5e5, 5e6, 0]
+    moved = 1000 * shapes[0][np.argsort(shapes[0][:, 1])].astype(np.float64) @ turn + place
+    pose = chair.find_pose(moved)
+    assert direction(pose.up) @ turn[1] == pytest.approx(1)
+    assert pose.front @ turn[0] > 0.99
+    made = (chair.vary(moved, 0.2, count=2) - place) / 1000 @ turn.T
     assert chamfer(made, shapes[0]).mean() < 1.5 * chamfer(chair.vary(shapes[0], 0.2, count=2), shapes[0]).mean()
+    assert chamfer((chair.upsample(moved, 4096)[2048:] - place) / 1000 @ turn.T, shapes[0]) < 3e-4
+
+
+def test_an_interpolation_stays_in_the_first_shape_s_frame(chair, shapes):
+    path = chair.interpolate(30 * shapes[0][:, [2, 0, 1]], shapes[1], 3)
+    assert chamfer(path[-1][:, [1, 2, 0]] / 30, shapes[1]) < 0.3 * chamfer(*shapes[:2])
+
+
+def test_a_shape_of_another_kind_is_refused_unless_its_axes_are_named(chair, random):
+    lamp = procedural.shape("lamp", random, 2048)
+    with pytest.raises(ValueError, match="in no pose is it like"):
+        chair.vary(lamp)
+    assert str(chair.find_pose(lamp, up="-z", front="y")) == "it has -z up and faces +y"
+    assert chamfer(chair.vary(lamp, 0, up="-z", front="y")[0], lamp) < 1e-5
+
+
+def test_few_points_are_enough_to_find_the_pose(chair, shapes):
+    assert str(chair.find_pose(7 * shapes[1, :150, [2, 0, 1]].T)) == "it has +z up and faces +y"
+
+
+def test_the_real_chairs_files_come_back_upright_at_their_size_and_place(tmp_path, capsys):
+    for file in sorted(shared("data/meshes").glob("chair_*")):
+        main(["edit", "vary", str(file), "--count=1", "--mesh", f"--out={tmp_path}"])
+        assert re.search(r"\+z up and faces (\d+° from )?-y", capsys.readouterr().out)
+        made, given = trimesh.load_mesh(tmp_path / f"{file.stem}_vary_0000.glb"), mj.io.read_points(file)
+        np.testing.assert_allclose(made.bounds, [given.min(0), given.max(0)], atol=0.12 * made.scale)
+
+
+def test_a_part_in_its_own_frame_is_completed_at_the_whole_s_size(chair, shapes):
+    turn = about_y(1.0) @ basis(direction("z")).T
+    halves = [whole[whole[:, 2] > 0] for whole in shapes]
+    made = [(chair.complete(80 * half @ turn + 9) - 9) / 80 @ turn.T for half in halves]
+    after, before = (
+        [chamfer(np.resize(x, (4096, 3)), y) for x, y in zip(xs, shapes, strict=True)] for xs in (made, halves)
+    )
+    assert np.median(np.divide(after, before)) < 0.3
 
 
 def test_interpolation_ends_at_its_shapes_and_makes_no_jump(chair, shapes):
@@ -87,7 +136,8 @@ def test_completion_halves_the_error_on_generated_chairs(chair):
         (lambda model, x: model.vary(x[None]), "must be one cloud"),
         (lambda model, x: model.vary(x * 0), "a single point"),
         (lambda model, x: model.interpolate(x, x, 1), "count must be"),
-        (lambda model, x: model.complete(1000 * x), "in the model's units"),
+        (lambda model, x: model.vary(x, up="w"), "up must be one of"),
+        (lambda model, x: model.vary(x, up="z", front="-z"), "different axes"),
         (lambda model, x: model.upsample(x, 10), "count must be a whole number from 2,048"),
     ],
 )
@@ -102,11 +152,15 @@ def test_the_command_edits_clouds_and_meshes(chair, tmp_path, monkeypatch, rando
     mj.io.write_points("mine.ply", mine)
     mj.io.write_points("half.xyz", mine[mine[:, 2] < 0])
     trimesh.creation.box((0.5, 0.7, 0.5)).export("box.stl")
-    for line in ("vary mine.ply --count=2", "interpolate mine.ply box.stl", "complete half.xyz", "upsample mine.ply"):
+    for line in (
+        "vary mine.ply --count=2",
+        "interpolate mine.ply box.stl --up=y --front=x",
+        "complete half.xyz",
+        "upsample mine.ply",
+    ):
         main(["edit", *line.split(), "--out=out"])
     np.testing.assert_array_equal(mj.io.read_points("out/mine_vary_0001.ply"), chair.vary(mine, count=2)[1])
-    assert np.ptp(mj.io.read_points("out/mine_interpolate_0007.ply"), axis=0) == pytest.approx(
-        [0.5, 0.7, 0.5], abs=0.02
-    )
+    sides = np.ptp(mj.io.read_points("out/mine_interpolate_0007.ply"), axis=0)
+    assert sides / sides[0] == pytest.approx([1, 1.4, 1], abs=0.05)
     assert (mj.io.read_points("out/half_complete_0000.ply")[:, 2] > 0.05).sum() > 300
     assert len(mj.io.read_points("out/mine_upsample_0000.ply")) == 20_000
