@@ -92,7 +92,7 @@ def _field(centres: np.ndarray, matrices: np.ndarray, weights: np.ndarray, reach
 def _bridges(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """More ellipsoids along the long edges of a spanning tree, so that a thinly sampled leg stays in one piece."""
     lengths, others = KDTree(centres).query(centres, min(_NEIGHBOURS, len(centres)))
-    pairs = np.repeat(np.arange(len(centres)), others.shape[1]), others.ravel()
+    pairs = np.repeat(np.arange(len(centres), dtype=np.int32), others.shape[1]), others.ravel().astype(np.int32)
     edges = csgraph.minimum_spanning_tree(sparse.csr_array((lengths.ravel(), pairs))).tocoo()
     long = (edges.data > _BRIDGED[0]) & (edges.data < _BRIDGED[1])
     start, end = centres[edges.row[long]], centres[edges.col[long]]
