@@ -14,6 +14,7 @@ def one_call(monkeypatch):
     monkeypatch.setattr(timing, "_FEWEST_CALLS", 1)
 
 
+@pytest.mark.thorough
 def test_it_reports_the_operations_and_the_models(capsys):
     main(["benchmark", "--only", "ops", "scoring", "model", "lila", "--batch=1", "--most-points=20000", "--json"])
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]

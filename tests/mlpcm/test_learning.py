@@ -83,6 +83,7 @@ def test_weight_decay_shrinks_matrices_alone(random):
         np.testing.assert_allclose(plain - decayed, 0.05 * start * (start.ndim > 1), atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_the_graph_recipe_learns_in_every_stage(tmp_path):
     """Graph layers in the denoiser and the decoder, the upper priors apart, and a start from the coarse cloud."""
     config = tiny_config(data__classes="lamp", prior__steps=100, vae__steps=100, report__log_every=50)

@@ -19,7 +19,7 @@ from mlpcm_jax.training.step import train_step
 
 CHIPS = {"v4": ("TPU v4", 2), "v5e": ("TPU v5 lite", 1), "v5p": ("TPU v5p", 2), "v6e": ("TPU v6 lite", 1)}
 PODS = [
-    pytest.param(chip, count, marks=() if (chip, count) == ("v5e", 64) else pytest.mark.slow)
+    pytest.param(chip, count, marks=pytest.mark.thorough if (chip, count) == ("v5e", 64) else pytest.mark.slow)
     for chip in CHIPS
     for count in (8, 64, 256)
 ]

@@ -78,7 +78,7 @@ def test_devices_of_several_slices_make_a_mesh(monkeypatch):
             self.id, self.slice_index = number, number // 2
 
     monkeypatch.setattr(jax, "devices", lambda: list(map(Chip, range(4))))
-    assert [chip.slice_index for chip in devices._mesh.__wrapped__().devices] == [0, 0, 1, 1]
+    assert [chip.slice_index for chip in devices.mesh.__wrapped__().devices] == [0, 0, 1, 1]
 
 
 def test_sigterm_ends_a_process_that_has_joined():

@@ -89,6 +89,7 @@ def test_a_live_lease_holds_and_an_abandoned_one_does_not(bucket):
     assert not (bucket / "run/lock").exists()
 
 
+@pytest.mark.thorough
 def test_training_from_and_into_a_bucket(bucket, monkeypatch, random):
     def on_disk(folder):
         assert str(folder).startswith("gs://bucket/run/")

@@ -25,6 +25,7 @@ def test_operations_keep_each_cloud_on_its_device(backend):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="it compares with float32 on a CPU")
+@pytest.mark.thorough
 def test_training_does_not_depend_on_the_device_count(tmp_path):
     on_four_devices("training", tmp_path / "four")
     mj.train(tiny_config(), tmp_path / "one")
