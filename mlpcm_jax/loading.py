@@ -13,10 +13,12 @@ from mlpcm_jax.mlpcm.model import Model
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.extras import require_extra
 from mlpcm_jax.runtime.storage import AnyPath, location
+from mlpcm_jax.surface import config as surface_config
+from mlpcm_jax.surface.model import SurfaceModel
 from mlpcm_jax.trained import Trained
 
-STAGES = (*stage_config.STAGES, *lila_config.STAGES)
-_KINDS: dict[str, type[Trained]] = {kind.kind: kind for kind in (Model, LilaModel)}
+STAGES = (*stage_config.STAGES, *lila_config.STAGES, *surface_config.STAGES)
+_KINDS: dict[str, type[Trained]] = {kind.kind: kind for kind in (Model, LilaModel, SurfaceModel)}
 _SHIPPED = Path(__file__).parent / "shipped"
 
 

@@ -12,6 +12,7 @@ from mlpcm_jax.mlpcm.recipe import MLPCMRecipe
 from mlpcm_jax.runtime import settings
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.storage import AnyPath, location
+from mlpcm_jax.surface.stage import SurfaceRecipe
 from mlpcm_jax.trained import Trained
 from mlpcm_jax.training import run
 from mlpcm_jax.training.config import RunConfig
@@ -20,13 +21,16 @@ from mlpcm_jax.training.resolving import resolve
 from mlpcm_jax.training.validation import Metric
 from mlpcm_jax.training.workdir import INIT_FILE, stored_config
 
+_RECIPES: dict[str, type[Recipe]] = {"vae": MLPCMRecipe, "autoencoder": LilaRecipe, "field": SurfaceRecipe}
+"""By a stage that only it has."""
+
 
 def recipe_of(config: Any) -> Recipe:
     """For a `ConfigDict`, a nested mapping or a checked config. A ValueError names any setting that is wrong."""
     if isinstance(config, RunConfig):
-        return (LilaRecipe if isinstance(config, LilaRecipe.config_type) else MLPCMRecipe)(config)  # type: ignore[arg-type]
+        return next(kind for kind in _RECIPES.values() if isinstance(config, kind.config_type))(config)
     values = config.to_dict() if hasattr(config, "to_dict") else config
-    kind = LilaRecipe if "autoencoder" in values else MLPCMRecipe
+    kind = next((kind for stage, kind in _RECIPES.items() if stage in values), MLPCMRecipe)
     return kind(settings.parse(kind.config_type, values, "config"))
 
 

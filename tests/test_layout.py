@@ -15,7 +15,7 @@ ORDER = [
     "runs",
     "loading presets",
     "configs",
-    "mlpcm lila",
+    "mlpcm lila surface",
     "training",
     "trained layers metrics lidar diffusion",
     "data",

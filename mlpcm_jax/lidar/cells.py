@@ -4,12 +4,11 @@ Points fall into the cells of a grid that widens with range, as the scan lines s
 lowest and highest point, so the order of the rows never matters. A region is a square of cells, with a plane.
 """
 
-import contextlib
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
+
+from mlpcm_jax.runtime.compiled import compiled
 
 CELL = 0.12  # The side of a cell at the sensor.
 _WIDENING = 0.0085  # The grid is laid over x / ∛(1 + this · range²), so at 20 m a cell is 0.2 by 0.4.
@@ -37,12 +36,6 @@ X, Y, Z, _TOP_X, _TOP_Y, _TOP_Z = range(6)
 _A, _B, _C, _SEEN_X, _SEEN_Y, _BLOCKED = range(6)
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    with contextlib.suppress(RuntimeError):  # No folder for the cache can be written.
-        return numba.njit(function, cache=True, nogil=True, error_model="numpy")
-    return numba.njit(function, nogil=True, error_model="numpy")
-
-
 def grid_indices(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """(N,) float32 each -> each point's index in the flat grid. NumPy's power is vectorised, and Numba's is not."""
     shrink = (1 + _WIDENING * (x * x + y * y)) ** (-1 / 3) / CELL
@@ -50,13 +43,13 @@ def grid_indices(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return (row * _SIDE + column).view(np.uint32)
 
 
-@_compiled
+@compiled
 def _is_steep(run_x: float, run_y: float, rise: float) -> Any:
     clear = rise - np.float32(_ROUGHNESS)
     return (clear > 0) & (rise < _ROOF) & (clear * clear > np.float32(_STEEP**2) * (run_x * run_x + run_y * run_y))
 
 
-@_compiled
+@compiled
 def fill(indices: np.ndarray, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> tuple:
     """Each point's cell (N,); and of the C cells that hold any, their rows (C, 6), regions, and whether they are open.
 
@@ -97,17 +90,17 @@ def fill(indices: np.ndarray, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> tu
     return cell_of, cells[1:], regions, is_open
 
 
-@_compiled
+@compiled
 def _height(cells: np.ndarray, j: int, planes: np.ndarray, region: int) -> float:
     return cells[j, Z] - (planes[region, _A] * cells[j, X] + planes[region, _B] * cells[j, Y] + planes[region, _C])
 
 
-@_compiled
+@compiled
 def _gap(cells: np.ndarray, j: int, planes: np.ndarray, region: int) -> float:
     return np.sqrt((cells[j, X] - planes[region, _SEEN_X]) ** 2 + (cells[j, Y] - planes[region, _SEEN_Y]) ** 2)
 
 
-@_compiled
+@compiled
 def _settle(
     cells: np.ndarray,
     own: np.ndarray,
@@ -156,7 +149,7 @@ def _settle(
     return True
 
 
-@_compiled
+@compiled
 def grow(cells: np.ndarray, regions: np.ndarray, is_open: np.ndarray, dominant: np.ndarray) -> tuple:
     """Spreads the ground from the `dominant` plane. The result is each region's row (R, 6), and which cells are seeds.
 
@@ -205,7 +198,7 @@ def grow(cells: np.ndarray, regions: np.ndarray, is_open: np.ndarray, dominant: 
     return planes, is_seed
 
 
-@_compiled
+@compiled
 def on_surface(
     x: np.ndarray,
     y: np.ndarray,

@@ -28,7 +28,7 @@ def step_arguments(
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), tree)
 
     points, condition = (
-        batch(stage.config.model.points, 3),
+        batch(stage.config.model.points, stage.channels),
         batch(stage.condition_size) if stage.condition_size else None,
     )
     state = replicated(initial_state.eval_shape(stage, replicated(frozen), points))

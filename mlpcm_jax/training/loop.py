@@ -69,7 +69,7 @@ def run_stage(
     size, reason = (settings.batch, stage.config.model.points), 0
 
     def batch(step: int) -> jax.Array:
-        return devices.split_rows((*size, 3), functools.partial(batches.draw, step, *size))
+        return devices.split_rows((*size, stage.channels), functools.partial(batches.draw, step, *size))
 
     def condition(step: int) -> jax.Array | None:
         def rows(shard: slice) -> np.ndarray:

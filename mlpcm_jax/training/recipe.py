@@ -1,13 +1,16 @@
 """What a paper supplies to a training run, beside its stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
+from mlpcm_jax.data import sources
+from mlpcm_jax.data.batches import Batches
+from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.data.reading import Shape
 from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.io.model_file import Weights
@@ -37,6 +40,12 @@ class Recipe[Config: RunConfig](ABC):
         """What is done to each shape that is read."""
         return None
 
+    def dataset(self) -> sources.Dataset:
+        return sources.load(self.config.data, self.config.model.points, self.config.seed, self.preprocess)
+
+    def batches(self, shapes: Sequence[Shape], normalization: Normalization) -> Batches:
+        return Batches(shapes, normalization, self.config.data, self.config.seed)
+
     def with_data(self, summary: Summary) -> tuple[Self, np.ndarray]:
         """This recipe with what it derives from the training shapes, and each one's condition, (S, size)."""
         return self, np.zeros((len(summary.names), 0), np.float32)
@@ -63,6 +72,6 @@ class Recipe[Config: RunConfig](ABC):
         """Of every network that the stages train, as `jax.ShapeDtypeStruct`."""
         shapes: Weights = {}
         for stage in self.stages():
-            points = jax.ShapeDtypeStruct((1, self.config.model.points, 3), np.float32)
+            points = jax.ShapeDtypeStruct((1, self.config.model.points, stage.channels), np.float32)
             shapes |= jax.eval_shape(stage.init, shapes, points, jax.random.key(0))
         return shapes

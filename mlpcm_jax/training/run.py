@@ -13,7 +13,6 @@ import numpy as np
 from etils import epath
 
 from mlpcm_jax.data import sources
-from mlpcm_jax.data.batches import Batches
 from mlpcm_jax.data.normalization import Normalization
 from mlpcm_jax.data.summary import Summary
 from mlpcm_jax.geometry.orientation import guess_up, turned_apart
@@ -67,8 +66,7 @@ class _Data(NamedTuple):
 
 
 def _with_data(recipe: Recipe, init: Trained | None) -> tuple[Recipe, _Data]:
-    config = recipe.config
-    dataset = sources.load(config.data, config.model.points, config.seed, recipe.preprocess)
+    dataset = recipe.dataset()
     summary = Summary.of(dataset.train)
     some = choose(dataset.train, _COMPARED_SHAPES, recipe.validation_points)
     if init:
@@ -160,7 +158,7 @@ def run(
     train, validation, source = data.dataset
     held_out = {"source": source, "shapes": [shape.name for shape in validation]}
     unseen = choose(validation or train, config.report.validation_shapes, recipe.validation_points)
-    batches, conditions = Batches(train, normalization, config.data, config.seed), data.conditions
+    batches, conditions = recipe.batches(train, normalization), data.conditions
     folders = [StageFolder(workdir, each, data.digest(each)) for each in chosen]
     console.print(data.describe(config, normalization))
     del data, train, validation

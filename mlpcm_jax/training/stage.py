@@ -34,6 +34,8 @@ class Stage[Config: RunConfig](ABC):
     config: Config
 
     name: ClassVar[str]
+    channels: ClassVar[int] = 3
+    """Of each point of a batch."""
     part_of: ClassVar[str] = ""
     """A later stage that does not read this one's networks, and with which `--stage` runs it."""
 

@@ -89,7 +89,7 @@ def train_step(
     stage: Stage, state: State, frozen: Weights, points: Array, condition: Any = None
 ) -> tuple[State, Metrics]:
     """One update on a batch (B, N, 3). Its randomness depends on the seed and the step alone, so resuming is exact."""
-    chex.assert_shape(points, (stage.settings.batch, stage.config.model.points, 3))
+    chex.assert_shape(points, (stage.settings.batch, stage.config.model.points, stage.channels))
     settings, key = stage.settings, jax.random.fold_in(_key(stage, 1), state.step)
     (loss, metrics), gradient = _loss_and_gradient(stage, state, frozen, (points, condition), key)
     norm, rate = optax.tree.norm(gradient), learning_rate(settings, state.step)
