@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlpcm_jax import io, lidar, metrics, ops
-    from mlpcm_jax.geometry.surfaces import Mesh, mesh
+    from mlpcm_jax.geometry.mesh import Mesh
     from mlpcm_jax.lila.model import LilaModel
     from mlpcm_jax.loading import load
     from mlpcm_jax.mlpcm.model import Latents, Model
     from mlpcm_jax.runs import train
+    from mlpcm_jax.surface.model import mesh
     from mlpcm_jax.training.stopping import Stopped
 
 __all__ = ["Latents", "LilaModel", "Mesh", "Model", "Stopped", "io", "lidar", "load", "mesh", "metrics", "ops", "train"]
@@ -19,8 +20,8 @@ _HOMES = {
     "Model": "mlpcm.model",
     "LilaModel": "lila.model",
     "load": "loading",
-    "Mesh": "geometry.surfaces",
-    "mesh": "geometry.surfaces",
+    "Mesh": "geometry.mesh",
+    "mesh": "surface.model",
     "train": "runs",
     "Stopped": "training.stopping",
 }

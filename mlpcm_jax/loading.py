@@ -15,11 +15,10 @@ from mlpcm_jax.runtime.extras import require_extra
 from mlpcm_jax.runtime.storage import AnyPath, location
 from mlpcm_jax.surface import config as surface_config
 from mlpcm_jax.surface.model import SurfaceModel
-from mlpcm_jax.trained import Trained
+from mlpcm_jax.trained import SHIPPED, Trained
 
 STAGES = (*stage_config.STAGES, *lila_config.STAGES, *surface_config.STAGES)
 _KINDS: dict[str, type[Trained]] = {kind.kind: kind for kind in (Model, LilaModel, SurfaceModel)}
-_SHIPPED = Path(__file__).parent / "shipped"
 
 
 def _stage_files(path: epath.Path) -> list[epath.Path]:
@@ -31,7 +30,7 @@ def is_model(source: str) -> bool:
     path = location(source)
     if path.is_dir():
         return bool(_stage_files(path))
-    return source.startswith("hf://") or path.suffix == ".safetensors" or (_SHIPPED / f"{source}.safetensors").exists()
+    return source.startswith("hf://") or path.suffix == ".safetensors" or (SHIPPED / f"{source}.safetensors").exists()
 
 
 def _download(source: str) -> Path:
@@ -52,7 +51,7 @@ def _download(source: str) -> Path:
 def _read(source: AnyPath) -> model_file.Contents:
     if isinstance(source, str) and source.startswith("hf://"):
         source = _download(source)
-    path, named = location(source), {file.stem: file for file in sorted(_SHIPPED.glob("*.safetensors"))}
+    path, named = location(source), {file.stem: file for file in sorted(SHIPPED.glob("*.safetensors"))}
     files = _stage_files(path)
     # The user's own workdir comes first. A folder of shapes that has a shipped model's name is no model.
     if isinstance(source, str) and source in named and not (files or (path / "config.json").exists()):
@@ -87,12 +86,12 @@ def load(source: AnyPath, backbone: Any = None) -> Any:
 
 
 def shipped_names(kind: type[Trained]) -> list[str]:
-    return [file.stem for file in sorted(_SHIPPED.glob("*.safetensors")) if model_file.read(file).kind == kind.kind]
+    return [file.stem for file in sorted(SHIPPED.glob("*.safetensors")) if model_file.read(file).kind == kind.kind]
 
 
 def shipped[Kind: Trained](kind: type[Kind], name: str) -> Kind:
     """Whatever the current folder holds."""
-    return load_as(kind, _SHIPPED / f"{name}.safetensors")
+    return load_as(kind, SHIPPED / f"{name}.safetensors")
 
 
 def load_as[Kind: Trained](kind: type[Kind], source: AnyPath, backbone: Any = None) -> Kind:

@@ -1,5 +1,6 @@
 """What every trained model is: a config, the frame of its data, and weights."""
 
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.runtime import devices, settings
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.storage import AnyPath, location
+
+SHIPPED = Path(__file__).parent / "shipped"
 
 
 class Trained[Config]:

@@ -19,6 +19,7 @@ _COMMANDS = {
     "train": "train a model on a folder of shapes or sweeps, or resume doing so",
     "evaluate": "score generated shapes, or a model, against real shapes",
     "prepare": "read a folder of shapes once into a TFDS dataset",
+    "filter": "remove the ground and far points of LiDAR sweeps, and keep every column",
     "reconstruct": "pass LiDAR sweeps through LiLa-Net, and score the result",
     "embed": "write LiLa-Net's latents, and score them on class folders",
     "benchmark": "time the operations, models, training and scoring on this device",

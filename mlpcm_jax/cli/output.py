@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,21 @@ from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.io import pictures
 from mlpcm_jax.io.meshes import MESH_FORMATS
 from mlpcm_jax.io.points import points_bytes
+from mlpcm_jax.runtime import limits
 from mlpcm_jax.runtime.storage import location, write_bytes
 from mlpcm_jax.runtime.terminal import progress_bar
 
 _MOST_DRAWN = 32  # Shapes.
 _MOST_POINTS_DRAWN = 50_000  # Of each.
+
+
+def add_faces(add: Callable[..., object]) -> None:
+    def count(text: str) -> int:
+        if int(text) < limits.FEWEST_FACES:
+            raise argparse.ArgumentTypeError(f"must be at least {limits.FEWEST_FACES}, not {text}")
+        return int(text)
+
+    add("--faces", type=count, default=limits.FACES, help="the most triangles of a mesh (default: %(default)s)")
 
 
 def add_flags(parser: argparse.ArgumentParser, folder: str, *, clouds: bool = True, meshes: bool = True) -> None:
@@ -29,6 +39,7 @@ def add_flags(parser: argparse.ArgumentParser, folder: str, *, clouds: bool = Tr
         add("--format", choices=("ply", "npy", "xyz", "pcd"), default="ply", help="of each cloud (default: ply)")
     if meshes:
         add("--mesh", nargs="?", const="glb", choices=MESH_FORMATS, help="also write a closed mesh (default: glb)")
+        add_faces(add)
     parser.set_defaults(default_out=folder)
 
 
@@ -78,6 +89,7 @@ class Output:
         """Writes `count` clouds (N, 3) as they come, their meshes if asked for, and a picture.
 
         The picture has the shapes after the rotation `upright` (3, 3), under those `given`, which are upright already.
+        Shapes that are made from none of the user's are upright in a GLB too, whose Y is up by its specification.
         """
         cloud_suffix, kind = f".{self._flags.format}", self._flags.mesh
         mesh_suffix = "_mesh.ply" if kind == "ply" else f".{kind}"
@@ -87,13 +99,16 @@ class Output:
         with progress_bar() as bar:
             for number, shape in enumerate(bar.track(shapes, count, description="shapes")):
                 path = self.write(f"{stem}_{number:04d}{cloud_suffix}", points_bytes(cloud_suffix, shape))
+                shown = downsample(shape, min(len(shape), _MOST_POINTS_DRAWN)) @ upright
                 if kind:
-                    from mlpcm_jax.geometry.surfaces import mesh  # Slow to import.
+                    from mlpcm_jax.surface.model import mesh  # Slow to import.
 
                     with self.trying(path):
-                        self.write(f"{stem}_{number:04d}{mesh_suffix}", mesh(shape).to_bytes(kind))
-                if number < _MOST_DRAWN:
-                    drawn.append(downsample(shape, min(len(shape), _MOST_POINTS_DRAWN)) @ upright)
+                        standing = (made := mesh(shape, self._flags.faces)).turned(upright)
+                        content = (standing if kind == "glb" and not given else made).to_bytes(kind)
+                        self.write(f"{stem}_{number:04d}{mesh_suffix}", content)
+                        shown = standing.corners() if number < _MOST_DRAWN else shown
+                drawn += [shown] if number < _MOST_DRAWN else []
         picture = self.write(f"{stem}.png", pictures.draw({"given": given, "made": drawn} if given else {"": drawn}))
         print(f"wrote {count} shape{'s' * (count != 1)} to {self.folder}, and a picture to {picture}")
         self.finish()

@@ -18,7 +18,7 @@ from filelock import FileLock
 from mlpcm_jax.data.config import Reading
 from mlpcm_jax.data.layouts import SPLIT_NAMES, File
 from mlpcm_jax.data.reading import Shape, read_files, report_skipped
-from mlpcm_jax.io.arrays import choose_key, coordinates
+from mlpcm_jax.io.arrays import choose_key, of_array
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.terminal import console, progress_bar
 
@@ -157,7 +157,7 @@ class Records(Sequence[Shape]):
         if index >= len(self):
             raise IndexError(index)
         record = self._source[index]
-        points = coordinates(np.asarray(record[self._key]))
+        points = of_array(np.asarray(record[self._key])).points
         if np.any(record.get("origin", 0)):
             points = points + record["origin"]
         name, label = (record.get(field, "") for field in ("name", "label"))

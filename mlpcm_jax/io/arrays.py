@@ -13,7 +13,17 @@ from typing import IO, Any
 import numpy as np
 
 from mlpcm_jax.io import polygons
-from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, check_expansion, named_columns
+from mlpcm_jax.io.contents import (
+    Contents,
+    Options,
+    check_complete,
+    check_count,
+    check_expansion,
+    named_columns,
+    numbered,
+    other_fields,
+    split_up,
+)
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.extras import require_extra
 
@@ -29,10 +39,10 @@ def _extra(module: str, extra: str) -> Any:
     return importlib.import_module(module)
 
 
-def coordinates(array: np.ndarray) -> np.ndarray:
-    """(N, C), (C, N), or a stack of either, -> the first three of the C channels, last."""
+def of_array(array: np.ndarray) -> Contents:
+    """(N, C), (C, N), or a stack of either, whose first three channels are x, y and z. Or records."""
     if array.dtype.names:
-        array = named_columns(array)
+        return of_array(named_columns(array))._replace(columns=other_fields(array.ravel()))
     require(array.dtype.kind in "fiu", f"it holds {array.dtype}, not numbers")
     require(array.ndim in (2, 3), f"its shape is {array.shape}; a cloud is (N, 3) and a stack (S, N, 3)")
     rows, columns = array.shape[-2:]
@@ -40,7 +50,9 @@ def coordinates(array: np.ndarray) -> np.ndarray:
         array = array.swapaxes(-1, -2)
     else:
         require(3 <= columns <= max(_MOST_COLUMNS, rows // 8), f"its shape is {array.shape}, with no axis for x, y, z")
-    return array[..., :3]
+    return Contents(
+        array[..., :3], None, numbered(array.reshape(array.shape[-2:])) if len(array) == 1 or array.ndim == 2 else {}
+    )
 
 
 def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -63,7 +75,7 @@ def _read_npy(file: IO[bytes], size: int) -> np.ndarray:
 
 def read_npy(path: Path, options: Options) -> Contents:
     with path.open("rb") as file:
-        return Contents(coordinates(_read_npy(file, path.stat().st_size)))
+        return of_array(_read_npy(file, path.stat().st_size))
 
 
 def choose_key(keys: Collection[str], key: str) -> str:
@@ -79,16 +91,21 @@ def choose_key(keys: Collection[str], key: str) -> str:
     return rest[0]
 
 
-def _of_named(shapes: dict[str, tuple[int, ...]], load: Callable[[str], np.ndarray], key: str) -> Contents:
+def _of_named(shapes: dict[str, tuple[int, ...]], load: Callable[[str], np.ndarray], options: Options) -> Contents:
     """The points among named arrays: one array, with its faces if it has any, or three named x, y and z."""
-    lower = {name.lower().rpartition("/")[2]: name for name in shapes}
+    key, lower = options.key, {name.lower().rpartition("/")[2]: name for name in shapes}
     if not key and set("xyz") <= lower.keys() and len({shapes[lower[axis]] for axis in "xyz"}) == 1:
-        return Contents(coordinates(np.stack([load(lower[axis]).ravel() for axis in "xyz"], -1)))
-    key = choose_key(shapes if key else [name for name, shape in shapes.items() if len(shape) > 1] or shapes, key)
-    points, faces = coordinates(load(key)), lower.get("faces", lower.get("triangles"))
-    if faces and len(shapes[faces]) == points.ndim == 2 and "vert" in key.lower():
-        return Contents(points, polygons.triangulate(points, [load(faces)]))
-    return Contents(points)
+        used = [lower[axis] for axis in "xyz"]
+        found = of_array(np.stack([load(name).ravel() for name in used], -1))
+    else:
+        key = choose_key(shapes if key else [name for name, shape in shapes.items() if len(shape) > 1] or shapes, key)
+        used, found, faces = [key], of_array(load(key)), lower.get("faces", lower.get("triangles"))
+        if faces and len(shapes[faces]) == found.points.ndim == 2 and "vert" in key.lower():
+            return found._replace(triangles=polygons.triangulate(found.points, [load(faces)]))
+    beside = [x for x in shapes if options.columns and x not in used and shapes[x][:1] == found.points.shape[-2:-1]]
+    return found._replace(
+        columns={**found.columns, **split_up({name.rpartition("/")[2]: load(name) for name in beside})}
+    )
 
 
 def read_npz(path: Path, options: Options) -> Contents:
@@ -105,7 +122,7 @@ def read_npz(path: Path, options: Options) -> Contents:
             with archive.open(members[name]) as file:
                 return _read_npy(file, members[name].file_size)
 
-        return _of_named({name: shape(name) for name in members}, load, options.key)
+        return _of_named({name: shape(name) for name in members}, load, options)
 
 
 def read_hdf5(path: Path, options: Options) -> Contents:
@@ -121,7 +138,7 @@ def read_hdf5(path: Path, options: Options) -> Contents:
             return arrays[name][()]
 
         shapes = {name: (*array.shape, 3) if array.dtype.names else array.shape for name, array in arrays.items()}
-        return _of_named(shapes, load, options.key)
+        return _of_named(shapes, load, options)
 
 
 def read_las(path: Path, options: Options) -> Contents:
@@ -135,7 +152,12 @@ def read_las(path: Path, options: Options) -> Contents:
             check_complete(header.offset_to_point_data + count * header.point_format.size, path.stat().st_size, "bytes")
         check_expansion(24 * count, path.stat().st_size)
         # Lower-case x, y and z carry the scale and offset. Chunks keep a false count from allocating.
-        chunks = [np.stack([chunk.x, chunk.y, chunk.z], 1) for chunk in reader.chunk_iterator(1_000_000)]
+        chunks, others = [], list(header.point_format.dimension_names)[3:] if options.columns else []
+        columns = []
+        for chunk in reader.chunk_iterator(1_000_000):
+            chunks.append(np.stack([chunk.x, chunk.y, chunk.z], 1))
+            columns.append({name: np.array(chunk[name]) for name in others})
     points = np.concatenate([np.empty((0, 3)), *chunks])
     check_complete(count, len(points), "points")
-    return Contents(points)
+    joined = {name: np.concatenate([each[name] for each in columns]) for name in others if columns}
+    return Contents(points, None, split_up(joined))

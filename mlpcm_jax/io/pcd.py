@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from mlpcm_jax.io import text
-from mlpcm_jax.io.contents import Contents, Options, check_bytes, check_complete, check_count
+from mlpcm_jax.io.contents import Columns, Contents, Options, as_records, check_bytes, check_complete, check_count
 from mlpcm_jax.runtime.checks import require
 
 _MOST_HEADER_BYTES = 2**20
+_COLOUR_BYTES = {"red": 2, "green": 1, "blue": 0, "alpha": 3}
 
 
 def _decompress(body: bytes, size: int) -> bytes:
@@ -33,6 +34,21 @@ def _decompress(body: bytes, size: int) -> bytes:
     return block
 
 
+def _from_text(name: str, values: np.ndarray, kind: np.dtype) -> np.ndarray:
+    """PCL writes a packed colour as a whole number, even where its header says float."""
+    is_packed = name in ("rgb", "rgba") and ((values % 1 == 0) & (values >= 0) & (values < 2**32)).all()
+    return values.astype("<u4" if is_packed else kind)
+
+
+def _unpacked(columns: dict[str, np.ndarray]) -> Columns:
+    """With a column for each byte of PCL's packed colour."""
+    for name in ("rgb", "rgba"):
+        if name in columns and columns[name].itemsize == 4:
+            channels = np.ascontiguousarray(columns.pop(name)).view(np.uint8).reshape(-1, 4)
+            columns |= {colour: channels[:, i] for colour, i in list(_COLOUR_BYTES.items())[: len(name)]}
+    return columns
+
+
 def read_pcd(path: Path, options: Options) -> Contents:
     with path.open("rb") as file:
         data = file.read(_MOST_HEADER_BYTES)
@@ -51,6 +67,15 @@ def read_pcd(path: Path, options: Options) -> Contents:
     grid = int(header.get("width", [0])[0]) * int(header.get("height", [1])[0])
     count = check_count(max(grid, int(header.get("points", [0])[0])))
     axes, storage = [fields.index(axis) for axis in "xyz"], end[1].decode().lower()
+    others = {  # The field of each, and its place in it.
+        name if repeats[i] == 1 else f"{name}_{j}": (i, j)
+        for i, name in enumerate(fields)
+        if options.columns and name not in ("x", "y", "z", "_")
+        for j in range(min(repeats[i], _MOST_HEADER_BYTES))
+    }
+
+    def kind(i: int) -> np.dtype:
+        return np.dtype(f"<{header['type'][i]}{sizes[i]}")
 
     if storage == "ascii":
         with path.open("rb") as file:
@@ -60,10 +85,14 @@ def read_pcd(path: Path, options: Options) -> Contents:
             if first and len(first[0].split()) != sum(repeats):  # PCL leaves padding out of text.
                 repeats = [0 if name == "_" else repeat for name, repeat in zip(fields, repeats, strict=True)]
             require(not first or len(first[0].split()) == sum(repeats), f"its points do not have {sum(repeats)} values")
-            columns = np.cumsum([0, *repeats])[axes].tolist()
-            points = text.declared_points(rows := itertools.chain(first, rows), count, columns, sum(repeats))
+            starts = np.cumsum([0, *repeats]).tolist()
+            columns = [starts[i] for i in axes] + [starts[i] + j for i, j in others.values()]
+            table = text.declared_points(rows := itertools.chain(first, rows), count, columns, sum(repeats))
             require(next(rows, None) is None, f"it declares {count:,} points and has more")
-        return Contents(points)
+        values = {
+            name: _from_text(name, x, kind(i)) for (name, (i, _)), x in zip(others.items(), table.T[3:], strict=True)
+        }
+        return Contents(table[:, :3], None, _unpacked(values))
 
     require(storage in ("binary", "binary_compressed"), f"its data is stored as {storage}")
     *offsets, stride = np.cumsum([0, *np.multiply(sizes, repeats)]).tolist()
@@ -73,17 +102,25 @@ def read_pcd(path: Path, options: Options) -> Contents:
     body = _decompress(body, count * stride) if by_field else body
     check_complete(count * stride, len(body), "bytes of data")
 
-    def column(i: int) -> np.ndarray:
+    def column(i: int, j: int = 0) -> np.ndarray:
         start, step = (offsets[i] * count, sizes[i] * repeats[i]) if by_field else (offsets[i], stride)
-        return np.ndarray(count, f"<{header['type'][i]}{sizes[i]}", body, start if count else 0, step)
+        return np.ndarray(count, kind(i), body, start + j * sizes[i] if count else 0, step)
 
-    return Contents(np.stack([column(i) for i in axes], 1))
+    values = {name: column(*where) for name, where in others.items()}
+    return Contents(np.stack([column(i) for i in axes], 1), None, _unpacked(values))
 
 
-def pcd_bytes(points: np.ndarray) -> bytes:
-    size, count = points.itemsize, len(points)
+def pcd_bytes(points: np.ndarray, columns: Columns) -> bytes:
+    columns = dict(columns)
+    colours = [name for name in _COLOUR_BYTES if name in columns and columns[name].dtype == np.uint8]
+    if colours[:3] == ["red", "green", "blue"]:  # PCL and Open3D show a colour only if it is packed.
+        packed = np.bitwise_or.reduce([columns.pop(x).astype("<u4") << 8 * _COLOUR_BYTES[x] for x in colours])
+        columns |= {"rgba": packed} if "alpha" in colours else {"rgb": packed.view("<f4")}
+    records = as_records(points, columns)
+    kinds = [records.dtype[name] for name in records.dtype.names or ()]
     header = (
-        f"VERSION 0.7\nFIELDS x y z\nSIZE {size} {size} {size}\nTYPE F F F\nCOUNT 1 1 1\nWIDTH {count}\nHEIGHT 1\n"
-        f"VIEWPOINT 0 0 0 1 0 0 0\nPOINTS {count}\nDATA binary\n"
+        f"VERSION 0.7\nFIELDS {' '.join(['x', 'y', 'z', *columns])}\nSIZE {' '.join(str(x.itemsize) for x in kinds)}\n"
+        f"TYPE {' '.join(x.kind.upper() for x in kinds)}\nCOUNT{' 1' * len(kinds)}\nWIDTH {len(points)}\nHEIGHT 1\n"
+        f"VIEWPOINT 0 0 0 1 0 0 0\nPOINTS {len(points)}\nDATA binary\n"
     )
-    return header.encode() + points.tobytes()
+    return header.encode() + records.tobytes()

@@ -1,14 +1,14 @@
 """PLY. trimesh refuses CR line ends, blank lines and binary meshes that mix polygon sizes, and accepts cut files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mlpcm_jax.io import polygons, text
-from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, named_columns
+from mlpcm_jax.io.contents import Columns, Contents, Options, as_records, check_complete, check_count, named_columns
 from mlpcm_jax.runtime.checks import require
 
 _SIZED_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64", "int64", "uint64")
@@ -102,12 +102,17 @@ def _corners(element: _Element) -> str | None:
     return lists[0] if lists and element.name in ("face", "tristrips") else None
 
 
-def _read_text(element: _Element, lines: Iterator[str]) -> list[np.ndarray]:
-    """Arrays of points (N, 3), or of corners (F, k). Text keeps all its digits, whatever type the header gives it."""
+def _others(element: _Element) -> dict[str, np.dtype]:
+    """A vertex's single values beside x, y and z."""
+    return {name: x[0] for name, x in element.properties.items() if len(x) == 1 and name.lower() not in ("x", "y", "z")}
+
+
+def _read_text(element: _Element, lines: Iterator[str], others: Collection[str]) -> list[np.ndarray]:
+    """Arrays of points (N, 3 + others), or of corners (F, k). Text keeps all its digits, whatever its header says."""
     names, corners = [name.lower() for name in element.properties], _corners(element)
     if element.name == "vertex":
         require(set("xyz") <= set(names), f"its fields are {', '.join(names)}, without x, y and z")
-        axes = [names.index(axis) for axis in "xyz"]
+        axes = [names.index(axis) for axis in "xyz"] + [list(element.properties).index(name) for name in others]
         if all(len(types) == 1 for types in element.properties.values()):
             return [text.declared_points(lines, element.rows, axes, len(names))]
     found = []
@@ -126,26 +131,38 @@ def read_ply(path: Path, options: Options) -> Contents:
         is_text, elements, start = _header(file.read(_MOST_HEADER_BYTES))
         file.seek(start)
         elements = [element for element in elements if element.rows and element.properties]
+        vertex = next((element for element in elements if element.name == "vertex"), None)
+        others, columns = _others(vertex) if vertex and options.columns else {}, {}
         if is_text:
             lines = text.filled(text.decoded(file))
             for element in elements:
-                found[element.name] = _read_text(element, lines)
+                found[element.name] = _read_text(element, lines, others)
             require(not next(lines, "").strip("\0\x1a"), "it has more lines than its header declares")
+            for i, (name, kind) in enumerate(others.items(), 3):
+                columns[name] = np.concatenate([x[:, i] for x in found["vertex"]]).astype(
+                    float if kind.kind == "f" else kind
+                )
+            found["vertex"] = [x[:, :3] for x in found["vertex"]]
         else:
             data, offset = file.read(), 0
             for element in elements:
                 runs, offset = _binary_runs(element, data, offset)
                 if element.name == "vertex":
                     found["vertex"] = list(map(named_columns, runs))
+                    columns = {name: np.concatenate([run[name] for run in runs]) for name in others}
                 elif corners := _corners(element):
                     found[element.name] = [run[corners] for run in runs]
             require(not data[offset:].strip(), f"it has {len(data) - offset:,} more bytes than its header declares")
     points = found["vertex"][0] if len(found["vertex"]) == 1 else np.concatenate([np.empty((0, 3)), *found["vertex"]])
     strips = [polygons.strip(row) for rows in found["tristrips"] for row in rows]
-    return Contents(points, polygons.triangulate(points, found["face"] + strips))
+    return Contents(points, polygons.triangulate(points, found["face"] + strips), columns)
 
 
-def ply_bytes(points: np.ndarray) -> bytes:
-    properties = "".join(f"property {'float' if points.itemsize == 4 else 'double'} {axis}\n" for axis in "xyz")
+def ply_bytes(points: np.ndarray, columns: Columns) -> bytes:
+    # The standard has no 64-bit integers, so they are written only where a double would round them.
+    as_doubles = {name: x.astype(float) for name, x in columns.items() if x.itemsize == 8 and (abs(x) < 2**53).all()}
+    records = as_records(points, {**columns, **as_doubles})
+    names = dict(zip(_SIZED_TYPES, _C_TYPES + _SIZED_TYPES[-2:], strict=True))
+    properties = "".join(f"property {names[records.dtype[x].name]} {x}\n" for x in records.dtype.names or ())
     header = f"ply\nformat binary_little_endian 1.0\nelement vertex {len(points)}\n{properties}end_header\n"
-    return header.encode() + points.tobytes()
+    return header.encode() + records.tobytes()

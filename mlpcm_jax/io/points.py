@@ -3,18 +3,21 @@
 import contextlib
 import io
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mlpcm_jax.io import arrays, gltf, meshes, pcd, ply, raw, tables
-from mlpcm_jax.io.contents import Contents, Options, check_bytes
+from mlpcm_jax.io.contents import Columns, Contents, Options, as_records, check_bytes, numbered
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.storage import local_copy, location, write_bytes
 
+_MOST_UNNAMED = 16  # Columns of an array. One with more is likelier to be (3, N).
 READERS: dict[str, Callable[[Path, Options], Contents]] = {
     ".ply": ply.read_ply,
     ".pcd": pcd.read_pcd,
@@ -29,6 +32,17 @@ READERS: dict[str, Callable[[Path, Options], Contents]] = {
     **dict.fromkeys((".las", ".laz"), arrays.read_las),
     **dict.fromkeys((".xyz", ".pts", ".txt", ".csv", ".tsv"), tables.read_table),
 }
+
+
+class Cloud(NamedTuple):
+    points: np.ndarray
+    """(N, 3)."""
+    columns: dict[str, np.ndarray]
+    """Intensity, ring, time, colour and so on: each (N,), with the name and type that it has in its file."""
+
+    def take(self, rows: np.ndarray) -> Self:
+        """By row numbers or a mask."""
+        return type(self)(self.points[rows], {name: values[rows] for name, values in self.columns.items()})
 
 
 @contextlib.contextmanager
@@ -53,14 +67,19 @@ def _contents(path: Path, options: Options) -> Contents:
     require(path.suffix.lower() in READERS, f"the readable formats are {', '.join(READERS)}")
     require(size > 0, "it is empty")
     check_bytes(size)
-    points, triangles = READERS[path.suffix.lower()](path, options)
+    points, triangles, columns = READERS[path.suffix.lower()](path, options)
     require(points.size > 0, "it has no points")
-    return Contents(points, triangles if triangles is not None and len(triangles) else None)
+    return Contents(points, triangles if triangles is not None and len(triangles) else None, columns)
+
+
+def _floats(points: np.ndarray) -> np.ndarray:
+    """As float32, unless that would round them."""
+    return np.ascontiguousarray(points, np.result_type(points.dtype, np.float32).newbyteorder("="))
 
 
 def _usable(points: np.ndarray, path: Path, min_range: float) -> np.ndarray:
-    """(N, 3) without missing returns, as float32 unless that would round it."""
-    points = np.ascontiguousarray(points, np.result_type(points.dtype, np.float32).newbyteorder("="))
+    """(N, 3) without missing returns."""
+    points = _floats(points)
     if not min_range and np.isfinite(points).all():
         return points
     kept = np.isfinite(points).all(1) & (np.linalg.norm(points, axis=1) >= min_range)
@@ -87,6 +106,17 @@ def read_points(
         return _usable(points.reshape(-1, 3), path, min_range)
 
 
+def read_cloud(path: str | os.PathLike[str], *, key: str = "", bin_columns: int = 0) -> Cloud:
+    """Every row of a file with all its columns. Missing returns stay, so that row numbers are the file's."""
+    path = local_copy(path)
+    with _naming(path):
+        points, _, columns = _contents(path, Options(key, bin_columns, columns=True))
+        require(points.ndim == 2 or len(points) == 1, f"it holds {len(points)} clouds, which read_shapes returns")
+        return Cloud(
+            _floats(points.reshape(-1, 3)), {x: y.astype(y.dtype.newbyteorder("=")) for x, y in columns.items()}
+        )
+
+
 def read_shapes(
     path: str | os.PathLike[str],
     mesh_points: int = 15_000,
@@ -111,17 +141,26 @@ def read_shape(path: str | os.PathLike[str]) -> np.ndarray:
     return clouds[0]
 
 
-def _saved(save: Callable[..., None], points: np.ndarray, *options: str) -> bytes:
-    content = io.BytesIO()
-    save(content, points, *options)
+def _npy_bytes(points: np.ndarray, columns: Columns) -> bytes:
+    """Records if there are columns, as those keep their names and types."""
+    np.save(content := io.BytesIO(), as_records(points, columns) if columns else points)
     return content.getvalue()
 
 
-WRITERS: dict[str, Callable[[np.ndarray], bytes]] = {
+def _xyz_bytes(points: np.ndarray, columns: Columns) -> bytes:
+    """With every bit."""
+    kinds = [x.dtype for x in (*points.T, *columns.values())]
+    formats = ["%d" if x.kind != "f" else "%#.9g" if x.itemsize == 4 else "%#.17g" for x in kinds]
+    header = " ".join(["x", "y", "z", *columns]) if columns else ""
+    np.savetxt(content := io.BytesIO(), as_records(points, columns), formats, header=header, encoding="utf-8")
+    return content.getvalue()
+
+
+WRITERS: dict[str, Callable[[np.ndarray, Columns], bytes]] = {
     ".ply": ply.ply_bytes,
     ".pcd": pcd.pcd_bytes,
-    ".npy": lambda points: _saved(np.save, points),
-    ".xyz": lambda points: _saved(np.savetxt, points, "%#.9g" if points.itemsize == 4 else "%#.17g"),  # Every bit.
+    ".npy": _npy_bytes,
+    ".xyz": _xyz_bytes,
 }
 
 
@@ -133,19 +172,44 @@ def _fits_single_precision(cloud: np.ndarray) -> bool:
     return bool(error == 0 or error <= min(1e-6 * np.ptp(finite, axis=0).max(), 5e-4))
 
 
-def points_bytes(suffix: str, points: ArrayLike) -> bytes:
-    cloud = np.asarray(points)
-    require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
+def _checked_columns(columns: Mapping[str, ArrayLike], count: int) -> Columns:
+    """With names and types that every format's header can hold."""
+    checked = {}
+    for given, column in columns.items():
+        name, values = re.sub(r"\W+", "_", given, flags=re.ASCII).strip("_") or "column", np.asarray(column)
+        require(
+            values.shape == (count,) and values.dtype.kind in "fiub",
+            f"the column {given!r} must hold {count:,} numbers, but is {values.dtype} of shape {values.shape}",
+        )
+        taken = ("x", "y", "z", *map(str.lower, checked))
+        require(name.lower() not in taken, f"the column {given!r} would be the second that is named {name}")
+        checked[name] = values.astype(np.result_type(values, {"b": "u1", "f": "f4"}.get(values.dtype.kind, values)))
+    return checked
+
+
+def points_bytes(suffix: str, points: ArrayLike, columns: Mapping[str, ArrayLike] | None = None) -> bytes:
+    table = np.asarray(points)
+    require(
+        table.ndim == 2 and (table.shape[1] == 3 or 3 < table.shape[1] <= _MOST_UNNAMED),
+        f"points must have shape (N, 3) or (N, 3 + C), not {table.shape}",
+    )
+    cloud, unnamed = table[:, :3], numbered(table, ["intensity"] * (table.shape[1] == 4))
+    if suffix == ".npy" and not columns:
+        cloud, unnamed = table, {}
     # The point types of PCL and Open3D read doubles as zeros.
     single = np.can_cast(cloud.dtype, "f4") or (suffix in (".ply", ".pcd") and _fits_single_precision(cloud))
-    return WRITERS[suffix](cloud.astype("<f4" if single else "<f8"))
+    others = _checked_columns({**unnamed, **(columns or {})}, len(cloud))
+    return WRITERS[suffix](cloud.astype("<f4" if single else "<f8"), others)
 
 
-def write_points(path: str | os.PathLike[str], points: ArrayLike) -> None:
-    """Writes (N, 3) as binary PLY, binary PCD, NPY or XYZ text, by the extension.
+def write_points(
+    path: str | os.PathLike[str], points: ArrayLike, columns: Mapping[str, ArrayLike] | None = None
+) -> None:
+    """Writes (N, 3) or (N, 3 + C), and named `columns` (N,), as binary PLY, binary PCD, NPY or XYZ, by the extension.
 
-    NPY and XYZ keep every bit. PLY and PCD are single precision, unless that would lose detail, as of map coordinates.
+    NPY and XYZ keep every bit. PLY and PCD have single-precision points, unless that would lose detail, as of map
+    coordinates. A lone fourth column of `points` is named intensity.
     """
     suffix = Path(path).suffix.lower()
     require(suffix in WRITERS, f"cannot write {path}: the writable formats are {', '.join(WRITERS)}")
-    write_bytes(location(path), points_bytes(suffix, points))
+    write_bytes(location(path), points_bytes(suffix, points, columns))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlpcm_jax.io.contents import Contents, Options
+from mlpcm_jax.io.contents import Contents, Options, numbered
 from mlpcm_jax.runtime.checks import require
 
 _WIDTHS = range(3, 17)
@@ -55,4 +55,5 @@ def read_bin(path: Path, options: Options) -> Contents:
         )
     require(columns >= 3, f"bin_columns must be at least 3, not {columns}")
     require(size % (4 * columns) == 0, f"its {size:,} bytes are not a whole number of {4 * columns}-byte points")
-    return Contents(values.reshape(-1, columns)[:, :3])
+    table = values.reshape(-1, columns)
+    return Contents(table[:, :3], None, numbered(table, ("intensity", "ring") if columns <= 5 else ()))

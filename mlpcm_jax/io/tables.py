@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mlpcm_jax.io import text
-from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count
+from mlpcm_jax.io.contents import Contents, Options, check_complete, check_count, numbered
 from mlpcm_jax.runtime.checks import require
 
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?((\d[\d.,'\s]*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
@@ -67,7 +67,7 @@ def _axis(header: list[str], letter: str, others: str) -> list[int]:
 class _Table:
     """The form of a table, from its first lines. `read` then takes a block of lines at a time."""
 
-    def __init__(self, lines: list[str]) -> None:
+    def __init__(self, lines: list[str], with_others: bool) -> None:
         require(not any("\0" in line for line in lines), "it is binary or UTF-16, and text is read as UTF-8")
         # Runs of tabs are empty cells if every row has as many, and otherwise only align the columns.
         aligned = any("\t\t" in line for line in lines) and len({x.count("\t") for x in lines[len(lines) // 2 :]}) > 1
@@ -96,13 +96,18 @@ class _Table:
         body = [row for number, row in rows if number >= self.start and _is_point(row) and not self._is_comment(row)]
         require(body, "no line has three numbers")
         self.width = max(map(len, body)) if self.separator else len(body[len(body) // 2])
-        self.columns = self._columns([row + [""] * (self.width - len(row)) for row in body])
+        axes, numeric, names = self._columns([row + [""] * (self.width - len(row)) for row in body])
+        others = [i for i in numeric if with_others and i not in axes]
+        names += [""] * self.width
+        self.columns = axes + others
+        self.names = [names[i] if names.count(names[i]) == 1 and names[i] else f"column_{i + 1}" for i in others]
 
     def _is_comment(self, row: list[str]) -> bool:
         is_cell = re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", row[0]) or (self.labelled and _is_point(row))  # Or its error.
         return row[0].startswith(tuple(_MARKS)) and not is_cell
 
-    def _columns(self, body: list[list[str]]) -> list[int]:
+    def _columns(self, body: list[list[str]]) -> tuple[list[int], list[int], list[str]]:
+        """The columns of x, y and z, all those that hold numbers, and the headings."""
         filled = [[cell for cell in column if cell.lower() not in _MISSING] for column in zip(*body, strict=False)]
         numeric = [i for i, cells in enumerate(filled) if 2 * sum(map(_is_number, cells)) > len(cells)]
         whole = [i for i in numeric if all(re.fullmatch(r"-?\d+", cell) for cell in filled[i])]
@@ -119,7 +124,8 @@ class _Table:
                 require(all(len(x) == 1 for x in found), f"its header, {', '.join(header)}, has several sets of axes")
                 require(not (halved and self.width == 2 * len(header)), _TWO_COMMAS)
                 shift = self.width == len(header) + 1 and [x[0] for x in body[:3]] in (list("012"), list("123"))
-                return [i + shift for (i,) in found]  # R writes row names without a heading.
+                # R writes row names without a heading.
+                return [i + shift for (i,) in found], numeric[shift:], [""] * shift + header
             if len(header) == self.width and not any(map(_is_number, header)):
                 unknown.append((header, self._is_comment(row) or len(numeric) == 3))
         require(len(numeric) >= 3, "it has fewer than three columns of numbers")
@@ -132,7 +138,7 @@ class _Table:
         for header, harmless in unknown[:1]:
             clear = harmless and not any(re.fullmatch(_NOT_AXIS, _name(header[i])) for i in numeric[:3])
             require(clear, f"its header, {', '.join(header)}, does not say which columns are x, y and z")
-        return numeric[:3]
+        return numeric[:3], numeric, unknown[0][0] if unknown else []
 
     def _decimal_mark(self, cells: list[str]) -> str:
         marked = [cell for cell in cells if "." in cell or "," in cell]
@@ -143,7 +149,7 @@ class _Table:
         return next(iter(self.marks), ".")
 
     def read(self, lines: list[str], first: int, path: Path) -> np.ndarray:
-        """(N, 3). NumPy parses a block of plain rows, and any other is gone through cell by cell."""
+        """(N, columns). NumPy parses a block of plain rows, and any other is gone through cell by cell."""
         block, commas = "\n" + "".join(lines), "," in self.marks
         special = any(f"\n{mark}" in block for mark in _MARKS) or _SUMMARY.search("".join(lines[-9:]))
         if self.marks and not special and not (commas and ("." in block or self.separator == ",")):
@@ -169,12 +175,13 @@ class _Table:
             require(_is_number(cell) or cell.lower() in _MISSING, f"line {number} has {cell!r} where a number belongs")
             return np.nan if cell.lower() in _MISSING else float("".join(cell.translate(plain).split()))
 
-        return np.array([[value(number, cell) for cell in cells] for number, cells in found.items()]).reshape(-1, 3)
+        values = [[value(number, cell) for cell in cells] for number, cells in found.items()]
+        return np.array(values).reshape(-1, len(self.columns))
 
 
 def read_table(path: Path, options: Options) -> Contents:
     with text.decoded(path.open("rb")) as file:
-        table = _Table(sample := list(itertools.islice(file, _SAMPLE)))
+        table = _Table(sample := list(itertools.islice(file, _SAMPLE)), options.columns)
         first, block, parts = table.start, sample[table.start - 1 :], []
         while block:
             if "".join(block).count('"') % 2:  # A quoted cell goes on, up to the next quotation mark.
@@ -187,4 +194,4 @@ def read_table(path: Path, options: Options) -> Contents:
         check_complete(sum(table.counts), len(points), "points")
         require(sum(table.counts) == len(points), f"it declares {sum(table.counts):,} points and has {len(points):,}")
         text.check_last_number(last)
-    return Contents(points)
+    return Contents(points[:, :3], None, numbered(points, table.names))

@@ -58,8 +58,8 @@ def blocks(lines: Iterator[str], count: int, what: str) -> Iterator[list[str]]:
 
 
 def declared_points(lines: Iterator[str], count: int, columns: Sequence[int], width: int | None) -> np.ndarray:
-    """(count, 3) from lines of numbers between spaces. With a `width`, each must have exactly so many."""
-    parts = [np.empty((0, 3))]
+    """(count, len(columns)) from lines of numbers between spaces. With a `width`, each must have exactly so many."""
+    parts = [np.empty((0, len(columns)))]
     for block in blocks(lines, count, "points"):
         try:
             parts.append(numbers(block, columns, width) if width else np.loadtxt(block, usecols=columns, ndmin=2))

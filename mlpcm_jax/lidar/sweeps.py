@@ -32,11 +32,18 @@ class Filters:
 KEEP_ALL = Filters("keep", 0, 0)
 
 
-class Sweep(NamedTuple):
+class _Pair(NamedTuple):
     points: np.ndarray
-    """(M, 3), in the input's units."""
+    """(M, 3 + C), as they were given."""
     counts: dict[str, int]
     """How many points were `given`, dropped as `missing`, `ground` or `far`, `left`, and `repeated` to fill M."""
+
+
+class Sweep(_Pair):
+    """Unpacks as (points, counts)."""
+
+    rows: np.ndarray
+    """(M,): the row that each point had in the input."""
 
 
 def looks_like_a_sweep(points: np.ndarray) -> bool:
@@ -48,37 +55,51 @@ def looks_like_a_sweep(points: np.ndarray) -> bool:
     return bool(far > 10 and far > 3 * middle and far > 2 * np.ptp(np.quantile(returned[:, 2], [0.01, 0.99])))
 
 
+def filtered(points: ArrayLike, count: int | None, filters: Filters, seed: int, name: str) -> tuple[Sweep, list[str]]:
+    """`preprocess`, which returns its warnings."""
+    cloud = np.asarray(points)
+    require(cloud.ndim == 2 and cloud.shape[1] >= 3, f"points must have shape (N, 3) or (N, 3 + C), not {cloud.shape}")
+    require(count is None or count >= 1, f"the number of points must be at least 1, not {count}")
+    cloud = cloud.astype(np.result_type(cloud.dtype, np.float32), copy=False)
+    columns = np.ascontiguousarray(cloud[:, :3].T)
+    across = columns[0] ** 2 + columns[1] ** 2
+    squared = across + columns[2] ** 2
+    is_left = (squared >= filters.min_range**2) & (squared < np.inf)
+    sizes = [len(cloud), np.count_nonzero(is_left)]
+    if filters.ground != "keep":
+        returned = slice(None) if sizes[1] == len(cloud) else np.flatnonzero(is_left)
+        is_left[returned] = ~ground_mask(columns[:, returned].T, filters.ground)
+    sizes.append(np.count_nonzero(is_left))
+    rows = np.flatnonzero(is_left & (across <= (filters.max_range or np.inf) ** 2))
+
+    dropped = dict(zip(("missing", "ground", "far"), (-np.diff([*sizes, len(rows)])).tolist(), strict=True))
+    require(
+        len(rows) > 0,
+        f"no points of {name} are left: of {len(cloud):,}, {dropped['missing']:,} are not finite or within "
+        f"{filters.min_range:g} of the origin, {dropped['ground']:,} are ground and {dropped['far']:,} are beyond "
+        f"{filters.max_range:g}. A sweep is in metres around its sensor; objects take no filters",
+    )
+    counts = {"given": len(cloud), **dropped, "left": len(rows), "repeated": max(0, (count or 0) - len(rows))}
+    notes = []
+    if filters.ground != "keep" and not counts["ground"]:
+        notes.append(f"{name} has no ground, so none was removed. A sweep is in metres, with Z up")
+    if counts["repeated"]:
+        notes.append(f"{name} has {len(rows):,} usable points, which are repeated to make {count:,}")
+    rows = rows if count is None else downsample(rows, count, seed)
+    sweep = Sweep(cloud.take(rows, 0), counts)
+    sweep.rows = rows
+    return sweep, notes
+
+
 def preprocess(
     points: ArrayLike, count: int | None = 2048, filters: Filters | None = None, seed: int = 0, name: str = "the sweep"
 ) -> Sweep:
-    """(N, 3) -> `count` of the points that pass `filters`, or with None all of them.
+    """(N, 3) or (N, 3 + C) -> `count` of the rows that pass `filters`, or with None all of them.
 
     It warns of a sweep without ground or with too few points, and raises if none are left. `name` is for those
     messages. The model normalises each cloud itself (Eq. 1), and undoes that on output.
     """
-    cloud, filters = np.asarray(points), filters or Filters()
-    require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
-    require(count is None or count >= 1, f"the number of points must be at least 1, not {count}")
-    cloud = cloud.astype(np.result_type(cloud.dtype, np.float32), copy=False)
-    across = cloud[:, 0] ** 2 + cloud[:, 1] ** 2
-    squared = across + cloud[:, 2] ** 2
-    missing = ~np.isfinite(squared) | (squared < filters.min_range**2)
-    ground = np.zeros(len(cloud), bool)
-    if filters.ground != "keep":
-        ground[~missing] = ground_mask(cloud.compress(~missing, 0), filters.ground)
-    far = ~missing & ~ground & (across > (filters.max_range or np.inf) ** 2)
-    left = cloud.compress(~(missing | ground | far), 0)
-
-    dropped = {"missing": int(missing.sum()), "ground": int(ground.sum()), "far": int(far.sum())}
-    counts = {"given": len(cloud), **dropped, "left": len(left), "repeated": max(0, (count or 0) - len(left))}
-    require(
-        len(left) > 0,
-        f"no points of {name} are left: of {len(cloud):,}, {counts['missing']:,} are not finite or within "
-        f"{filters.min_range:g} of the origin, {counts['ground']:,} are ground and {counts['far']:,} are beyond "
-        f"{filters.max_range:g}. A sweep is in metres around its sensor; objects take no filters",
-    )
-    if filters.ground != "keep" and not counts["ground"]:
-        warnings.warn(f"{name} has no ground, so none was removed. A sweep is in metres, with Z up", stacklevel=2)
-    if counts["repeated"]:
-        warnings.warn(f"{name} has {len(left):,} usable points, which are repeated to make {count:,}", stacklevel=2)
-    return Sweep(left if count is None else downsample(left, count, seed), counts)
+    sweep, notes = filtered(points, count, filters or Filters(), seed, name)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return sweep

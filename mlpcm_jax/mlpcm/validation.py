@@ -1,5 +1,7 @@
 """What MLPCM's stages score and draw while they train."""
 
+import contextlib
+
 import numpy as np
 
 from mlpcm_jax import ops
@@ -7,7 +9,10 @@ from mlpcm_jax.metrics import evaluate
 from mlpcm_jax.mlpcm.model import Model
 from mlpcm_jax.mlpcm.sampling import Sampler
 from mlpcm_jax.runtime import settings
+from mlpcm_jax.surface.model import mesh
 from mlpcm_jax.training.validation import SHAPES_SHOWN, Report
+
+_FEWEST_MESHED = 1024  # Points.
 
 
 def reconstructions(model: Model, unseen: np.ndarray) -> Report:
@@ -43,7 +48,11 @@ def samples(model: Model, unseen: np.ndarray, sampler: Sampler, steps: int) -> R
         )
         scores = found | found.appearance.get("generated", {})
         scores |= {f"real_{name}": value for name, value in found.appearance.get("reference", {}).items()}
-    return Report(dict(scores), {f"{sampler}, {steps} steps": made[:SHAPES_SHOWN]}, made[: len(unseen)])
+    pictures = {f"{sampler}, {steps} steps": list(made[:SHAPES_SHOWN])}
+    if made.shape[1] >= _FEWEST_MESHED:
+        with contextlib.suppress(ValueError):  # Early in training, samples have no surface.
+            pictures["their surfaces"] = [mesh(cloud).corners() for cloud in made[:SHAPES_SHOWN]]
+    return Report(dict(scores), pictures, made[: len(unseen)])
 
 
 def classes(model: Model, unseen: np.ndarray) -> Report:

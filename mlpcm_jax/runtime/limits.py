@@ -12,3 +12,5 @@ EXPORTED_SHAPES = 4096  # By one call of an exported program.
 SCORED_SHAPES = 20_000  # In each set.
 EXACT_EMD_POINTS = 20_000
 NETWORK_POINTS = 500_000  # In a cloud that passes through an autoencoder.
+FEWEST_FACES = 100  # Of a mesh's budget.
+FACES = 10_000  # Its default.

@@ -12,11 +12,11 @@ from mlpcm_jax.runtime.compiled import compiled
 CHANNELS = 8
 """Of a row: the point, its unit, the mean direction from which it is seen, and the fraction of directions."""
 
-_NEIGHBOURS = 16
+NEIGHBOURS = 16
 _SMOOTHING = 4  # Rounds of averaging over them.
-_UNIT_RANGE = (0.5, 8.0)  # Beside the median.
+_UNIT_RANGE = (0.5, 32.0)  # Beside the median.
 _AXES = 24  # Each is looked along both ways.
-_MOST_PIXELS = 512  # Along a side.
+_MOST_PIXELS = 1024  # Along a side.
 # In units.
 _PIXEL = 0.25
 _DISC = 0.55  # The radius within which a point hides others.
@@ -25,7 +25,7 @@ _DEPTH = 1.0  # How far behind it they must be.
 
 def units(points: np.ndarray) -> np.ndarray:
     """(N, 3) -> (N,): about the distance to the 16th neighbour, varying smoothly."""
-    distances, index = KDTree(points).query(points, min(_NEIGHBOURS + 1, len(points)))
+    distances, index = KDTree(points).query(points, min(NEIGHBOURS + 1, len(points)))
     logs = np.log(np.maximum(distances[:, -1], 1e-9))
     logs = np.clip(logs, *(np.median(logs) + np.log(_UNIT_RANGE)))
     for _ in range(_SMOOTHING):
@@ -76,3 +76,10 @@ def rows(points: np.ndarray) -> np.ndarray:
     seen = np.stack([seen_along(points, unit, frame) for frame in frames], 1).astype(np.float32)
     towards = (seen[..., 0] - seen[..., 1]) @ frames[:, :, 2] / (2 * _AXES)
     return np.column_stack([points, unit, 4 * towards, 2 * seen.mean((1, 2))]).astype(np.float32)
+
+
+def padded(rows: np.ndarray, count: int) -> np.ndarray:
+    """(N, `CHANNELS`) -> (count, `CHANNELS`), followed by copies that are too far away to matter."""
+    table = np.resize(rows, (count, CHANNELS))
+    table[:, 0] += np.arange(count) // len(rows) * 4 * np.ptp(rows[:, :3], axis=0).max()
+    return table

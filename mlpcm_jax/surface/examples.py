@@ -36,6 +36,7 @@ def _sampled(solid: solids.Solid, random: Generator) -> tuple[np.ndarray, bool]:
     )
     area = len(solid.surface(random, 300, inner)) / 300 + 0.02
     count = int(np.exp(random.uniform(np.log(_FEWEST_POINTS), np.log(_MOST_POINTS))) ** 0.5 * 2048**0.5)
+    count = int(random.integers(100, _FEWEST_POINTS)) if random.random() < 0.04 else count
     points = random.permutation(solid.surface(random, (1 if pattern == "random" else 3) * count / area, inner))
     along = points @ Rotation.random(rng=random).as_matrix()[0]
     if pattern == "even":
@@ -71,7 +72,7 @@ def example(number: int) -> tuple[np.ndarray, np.ndarray]:
     """The points' cues (N, `cues.CHANNELS`), and queries with their signed distances (Q, 4)."""
     random = np.random.default_rng([number, 7])
     clean: np.ndarray = np.empty((0, 3))
-    while len(clean) < _FEWEST_POINTS // 2:
+    while len(clean) < 80:
         clean, is_open = _sampled(solid := solids.solid(random), random)
     points = _spoilt(clean, random)
     unit, chosen = cues.units(points), random.integers(len(points), size=2 * len(points))
@@ -95,12 +96,7 @@ def patch(number: int, count: int, random: Generator) -> np.ndarray:
     kept = np.sort(np.argsort(distances)[:count])
     radius = distances[kept].max() * 0.8 if len(rows) > count else np.inf
     rows, inside = rows[kept], np.flatnonzero(np.linalg.norm(queries[:, :3] - middle, axis=1) < radius)
-    # Too few points are followed by copies, which are too far away to be anyone's neighbours.
-    rows = (
-        np.resize(rows, (count, cues.CHANNELS))
-        + (np.arange(count) // len(rows) * 9)[:, None] * np.eye(cues.CHANNELS)[0]
-    )
-    table = np.hstack([rows, queries[random.choice(inside, count)]])
+    table = np.hstack([cues.padded(rows, count), queries[random.choice(inside, count)]])
     turn = Rotation.random(rng=random).as_matrix() * random.choice([-1, 1])
     for first in (0, 4, cues.CHANNELS):
         table[:, first : first + 3] = table[:, first : first + 3] @ turn

@@ -14,6 +14,7 @@ from mlpcm_jax.layers import Linear, normalize, silu
 from mlpcm_jax.surface.config import SurfaceConfig
 
 TRUNCATION = 0.3  # In units. Beyond it only the sign is learned.
+_FARTHEST = 5.0  # Longer edges are shortened to this, so that strays and padding cannot swamp the rest.
 
 
 def _along(offsets: Array, vectors: Array) -> Array:
@@ -43,6 +44,7 @@ class Encoder(nn.Module):
             index = ops.knn(points, sources, k, implementation=config.implementation)[1][..., stride == 1 :]
             offsets = (ops.gather(sources, index) - points[:, :, None]) * (2 / stride**0.5 / unit)
             length = jnp.sqrt((offsets**2).sum(-1, keepdims=True) + 0.01)
+            offsets, length = offsets * jnp.minimum(1, _FARTHEST / length), jnp.minimum(length, _FARTHEST)
             own = normalize(features)
             messages = Linear(config.edge_width)(jnp.concatenate([offsets, length], -1), own[:, :, None])
             messages += ops.gather(Linear(config.edge_width)(own[:, ::stride]), index)
@@ -56,8 +58,8 @@ class Decoder(nn.Module):
     config: SurfaceConfig
 
     @nn.compact
-    def __call__(self, encoding: Encoding, queries: Array) -> tuple[Array, Array]:
-        """(B, Q, 3) -> the signed distance (B, Q), negative inside, and the unit there."""
+    def __call__(self, encoding: Encoding, queries: Array) -> tuple[Array, Array, Array]:
+        """(B, Q, 3) -> the signed distance (B, Q), negative inside; the unit there; the gap to the cloud."""
         config, points = self.config, encoding.places[..., :3]
         squared, index = ops.knn(queries, points, config.neighbours, implementation=config.implementation)
         places, planes = ops.gather(encoding.places, index), ops.gather(encoding.planes, index)
@@ -71,4 +73,4 @@ class Decoder(nn.Module):
         hidden = silu(Linear(2 * config.query_width)((weights * messages).sum(2)))
         unit = (weights * places[..., 3:]).sum(2)
         found = Linear(1)(silu(Linear(config.query_width)(hidden)))
-        return (TRUNCATION * unit * found)[..., 0], unit[..., 0]
+        return (TRUNCATION * unit * found)[..., 0], unit[..., 0], jnp.sqrt(squared[..., 0])

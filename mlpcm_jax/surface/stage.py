@@ -1,5 +1,6 @@
 """How the surface network is trained: one stage, on patches of procedural solids."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from mlpcm_jax.surface.network import TRUNCATION, Decoder, Encoder
 from mlpcm_jax.trained import Trained
 from mlpcm_jax.training.recipe import Recipe
 from mlpcm_jax.training.stage import Inputs, Metrics, Stage
-from mlpcm_jax.training.validation import Report
+from mlpcm_jax.training.validation import SHAPES_SHOWN, Report
 
 _SHOWN = 16  # Examples that stand for the data in the run's records.
 
@@ -61,7 +62,7 @@ class FieldStage(Stage[SurfaceRunConfig]):
         """The error of the truncated signed distance, as a fraction of the truncation."""
         model, (rows, queries, wanted) = self.config.model, jnp.split(inputs.points, [cues.CHANNELS, -1], -1)
         encoding = Encoder(model).apply({"params": weights["encoder"]}, rows)
-        found, unit = Decoder(model).apply({"params": weights["decoder"]}, encoding, queries)
+        found, unit, _ = Decoder(model).apply({"params": weights["decoder"]}, encoding, queries)
         found, wanted = (x * (1 / (TRUNCATION * unit)) for x in (found, wanted[..., 0]))
         # Past the truncation any value of the right sign will do, and one of the wrong sign is still pulled back.
         error = jnp.where(
@@ -75,7 +76,10 @@ class FieldStage(Stage[SurfaceRunConfig]):
         wrong = []
         for rows, queries in map(examples.example, range(_SHOWN)):
             wrong.append(np.mean(model.field(rows)(queries[:, :3]) * queries[:, 3] < 0))
-        return Report({"wrong_sign": float(np.mean(wrong))}, {"solids": unseen}, unseen)
+        pictures = {"points": list(unseen[:SHAPES_SHOWN])}
+        with contextlib.suppress(ValueError):  # An untrained network may find no surface.
+            pictures["meshes"] = [model.mesh(cloud).corners() for cloud in pictures["points"]]
+        return Report({"wrong_sign": float(np.mean(wrong))}, pictures, unseen)
 
 
 class SurfaceRecipe(Recipe[SurfaceRunConfig]):

@@ -6,6 +6,7 @@ import json
 import math
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,7 @@ class Reporter(contextlib.ExitStack):
             left = timedelta(seconds=task.time_remaining or 0)
             console.print(f"{task.description}: step {step} of {task.total}, {status}, {left} left")
 
-    def picture(self, step: int, groups: dict[str, np.ndarray]) -> None:
+    def picture(self, step: int, groups: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> None:
         if self._writes:
             png = pictures.draw(groups)
             write_bytes(self._folder / "pictures" / f"{step:07d}.png", png)

@@ -168,7 +168,11 @@ def run(
         report = stage.validate(build(frozen | weights), unseen).with_metrics(metrics, unseen)
         split = "validation" if held_out["shapes"] else "training"
         scores = {f"{split}_{name}": value for name, value in report.scores.items()}
-        return Report(scores, {name: x @ normalization.upright for name, x in report.pictures.items()}, report.made)
+        return Report(
+            scores,
+            {name: [x @ normalization.upright for x in shapes] for name, shapes in report.pictures.items()},
+            report.made,
+        )
 
     with lock.holding(workdir), stopping.watching(deadline) as stop_reason:
         for i, folder in enumerate(folders):  # All are checked now, and not after hours of an earlier stage.

@@ -15,8 +15,8 @@ Metric = Callable[[np.ndarray, np.ndarray], float]
 
 class Report(NamedTuple):
     scores: dict[str, float]
-    pictures: dict[str, np.ndarray]
-    """Titled groups of clouds (B, N, 3) to draw."""
+    pictures: Mapping[str, Sequence[np.ndarray] | np.ndarray]
+    """Titled groups of shapes, as `io.pictures.draw` takes them."""
     made: np.ndarray
     """(B, N, 3): what the model made, for a user's metrics."""
 

@@ -291,7 +291,7 @@ def test_a_concave_face_keeps_its_area_in_every_format(seed, tmp_path):
     outline = np.stack([x, y, 0 * x], 1) @ np.linalg.qr(random.normal(size=(3, 3)))[0]
     for name, content in polygon_files(outline).items():
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        area = trimesh.Trimesh(*READERS[name[-4:]](tmp_path / name, Options()), process=False).area
+        area = trimesh.Trimesh(*READERS[name[-4:]](tmp_path / name, Options())[:2], process=False).area
         assert area == pytest.approx(abs(x @ np.roll(y, -1) - y @ np.roll(x, -1)) / 2, rel=1e-5), name
 
 

@@ -15,7 +15,7 @@ from test_formats import SAME_BOX, SAME_CLOUD, las
 from test_gltf import CASES
 from test_tables import VARIATIONS
 
-from mlpcm_jax.io import read_shapes
+from mlpcm_jax.io import read_cloud, read_shapes
 
 FILES = (
     {name: content for name, content in (SAME_CLOUD | SAME_BOX).items() if not name.endswith(".h5")}
@@ -67,6 +67,8 @@ def test_a_mutated_file_is_read_or_named(name, tmp_path, capped):
         signal.alarm(30)
         try:
             assert all(np.isfinite(cloud).all() and cloud.shape[1:] == (3,) for cloud in read_shapes(path, 20))
+            points, columns = read_cloud(path)
+            assert all(values.shape == (len(points),) for values in columns.values())
         except ValueError as error:
             assert name in str(error)
             assert not isinstance(error.__cause__, MemoryError | pytest.exit.Exception), path.read_bytes()

@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from mlpcm_jax.geometry import surfaces
 from mlpcm_jax.geometry.axes import basis, direction
 from mlpcm_jax.geometry.frames import Pose, box_frame
+from mlpcm_jax.geometry.mesh import Mesh
 from mlpcm_jax.geometry.orientation import guess_up
 from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.io.points import points_bytes, read_shape
 from mlpcm_jax.loading import shipped, shipped_names
 from mlpcm_jax.mlpcm.model import Model
 from mlpcm_jax.runtime.checks import require
+from mlpcm_jax.surface.model import mesh
 
 _VARIATIONS = 6
 _FRAMES = 21  # Of an interpolation.
@@ -41,10 +42,12 @@ class _Shape:
     note: str = ""
     up: str | None = None
     """As the user has named it."""
+    is_sampled: bool = False
+    """As opposed to coming from a file, whose axes it then keeps."""
 
     @functools.cached_property
-    def mesh(self) -> surfaces.Mesh:
-        return surfaces.mesh(self.cloud)
+    def mesh(self) -> Mesh:
+        return mesh(self.cloud)
 
 
 class Studio:
@@ -121,7 +124,7 @@ class Studio:
         generator = self._model(model)
         cloud = generator.sample(1, seed, steps, label=label or None)[0]
         name = f"{label or Path(model).stem}_seed{seed}" + (f"_steps{steps}" if steps else "")
-        return self._kept(_Shape(name, cloud, generator.normalization.upright))
+        return self._kept(_Shape(name, cloud, generator.normalization.upright, is_sampled=True))
 
     def vary(self, model: str, key: str, strength: float, seed: int) -> list[Card]:
         shape = self._shape(key)
@@ -144,4 +147,6 @@ class Studio:
 
     def download(self, key: str, kind: str, as_mesh: bool) -> bytes:
         shape = self._shape(key)
-        return shape.mesh.to_bytes(kind) if as_mesh else points_bytes(f".{kind}", shape.cloud)
+        if not as_mesh:
+            return points_bytes(f".{kind}", shape.cloud)
+        return (shape.mesh.turned(shape.upright) if kind == "glb" and shape.is_sampled else shape.mesh).to_bytes(kind)

@@ -1,0 +1,73 @@
+"""Closed meshes with less in them: no cavities, no crumbs, and no more faces than a budget."""
+
+import fast_simplification
+import manifold3d
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+from scipy.spatial import KDTree
+
+from mlpcm_jax.runtime.checks import require
+
+Triangles = tuple[np.ndarray, np.ndarray]
+"""Vertices (V, 3) and faces (F, 3)."""
+
+_FEWEST_POINTS = 12  # That a piece must be nearest to.
+_AGGRESSIVENESS = 5.0  # Lower collapses edges more nearly in the order of their error, and takes longer.
+
+
+def _only(vertices: np.ndarray, faces: np.ndarray) -> Triangles:
+    is_used = np.bincount(faces.ravel(), minlength=len(vertices)) > 0
+    return vertices[is_used], (np.cumsum(is_used) - 1)[faces]
+
+
+def _encloses(corners: np.ndarray, place: np.ndarray) -> bool:
+    """By the winding number: the solid angles of triangles (3, F, 3), after Van Oosterom and Strackee (1983)."""
+    a, b, c = (corners - place) / np.linalg.norm(corners - place, axis=-1, keepdims=True)
+    return abs(np.arctan2((a * np.cross(b, c)).sum(1), 1 + (a * b + b * c + c * a).sum(1)).sum()) > np.pi
+
+
+def solid_pieces(vertices: np.ndarray, faces: np.ndarray, points: np.ndarray) -> Triangles:
+    """The connected pieces that enough of `points` (N, 3) lie on, without cavities and what is in them."""
+    links = sparse.coo_array(
+        (np.ones(2 * len(faces)), (faces[:, :2].ravel(), faces[:, 1:].ravel())), (len(vertices),) * 2
+    )
+    count, piece = csgraph.connected_components(links, directed=False)
+    if count == 1:
+        return vertices, faces
+    (a, b, c), owner = (corners := vertices[faces.T]), piece[faces[:, 0]]
+    volumes = np.bincount(owner, (a * np.cross(b, c)).sum(1), count)
+    support = np.bincount(piece[KDTree(vertices, balanced_tree=False).query(points)[1]], minlength=count)
+    is_kept = (volumes > 0) & (support >= min(_FEWEST_POINTS, support.max(initial=0)))
+    samples = vertices[np.unique(piece, return_index=True)[1]]
+    for cavity in np.flatnonzero(volumes < 0):
+        wall = corners[:, owner == cavity]
+        for other in np.flatnonzero(is_kept & ((wall.min((0, 1)) < samples) & (samples < wall.max((0, 1)))).all(1)):
+            is_kept[other] = volumes[other] > -volumes[cavity] or not _encloses(wall, samples[other])
+    return _only(vertices, faces[is_kept[owner]])
+
+
+def _manifold(vertices: np.ndarray, faces: np.ndarray) -> Triangles:
+    """Collapses leave a mesh closed, but may pinch it. Manifold parts the sheets that meet in an edge or a vertex."""
+    made = manifold3d.Manifold(manifold3d.Mesh64(np.array(vertices, order="C"), faces.astype(np.uint64))).to_mesh64()
+    vertices, faces = np.array(made.vert_properties), made.tri_verts.astype(np.int64)
+    # Their copies of a vertex still coincide, and a reader would merge them again. Each moves towards its own faces.
+    is_twin = np.zeros(len(vertices), bool)
+    is_twin[KDTree(vertices).query_pairs(0.01, output_type="ndarray")] = True
+    pulls = np.zeros_like(vertices)
+    np.add.at(pulls, faces, vertices[faces].mean(1, keepdims=True) - vertices[faces])
+    pulls += np.random.default_rng(0).normal(0, 0.1, pulls.shape)
+    return vertices + is_twin[:, None] * 0.03 * pulls / np.linalg.norm(pulls, axis=1, keepdims=True), faces
+
+
+def simplified(vertices: np.ndarray, faces: np.ndarray, budget: int) -> Triangles:
+    """At most `budget` faces, by quadric error (Garland and Heckbert, 1997). Given edges are about 1 long."""
+    target, aggressiveness = budget, _AGGRESSIVENESS
+    while len(faces) > budget:
+        require(aggressiveness < 14, f"this shape cannot be closed with {budget:,} faces; allow {len(faces):,}")
+        vertices, faces = _manifold(
+            *fast_simplification.simplify(vertices, faces, target_count=target, agg=aggressiveness)
+        )
+        target, aggressiveness = min(target - 2, round(0.99 * target)), aggressiveness + 1
+    require(len(faces) > 0, f"nothing is left of this shape in {budget:,} faces; allow more")
+    return vertices, faces
