@@ -8,6 +8,7 @@ from etils import epath
 from mlpcm_jax.io import model_file
 from mlpcm_jax.lila import config as lila_config
 from mlpcm_jax.lila.model import LilaModel
+from mlpcm_jax.lila.places import PlacesModel
 from mlpcm_jax.mlpcm import stage_config
 from mlpcm_jax.mlpcm.model import Model
 from mlpcm_jax.runtime.checks import require
@@ -18,7 +19,7 @@ from mlpcm_jax.surface.model import SurfaceModel
 from mlpcm_jax.trained import SHIPPED, Trained
 
 STAGES = (*stage_config.STAGES, *lila_config.STAGES, *surface_config.STAGES)
-_KINDS: dict[str, type[Trained]] = {kind.kind: kind for kind in (Model, LilaModel, SurfaceModel)}
+_KINDS: dict[str, type[Trained]] = {kind.kind: kind for kind in (Model, LilaModel, PlacesModel, SurfaceModel)}
 
 
 def _stage_files(path: epath.Path) -> list[epath.Path]:

@@ -7,6 +7,7 @@ from etils import epath
 
 from mlpcm_jax import loading, presets
 from mlpcm_jax.io import model_file
+from mlpcm_jax.lila.places_stage import PlacesRecipe
 from mlpcm_jax.lila.stage import LilaRecipe
 from mlpcm_jax.mlpcm.recipe import MLPCMRecipe
 from mlpcm_jax.runtime import settings
@@ -21,7 +22,12 @@ from mlpcm_jax.training.resolving import resolve
 from mlpcm_jax.training.validation import Metric
 from mlpcm_jax.training.workdir import INIT_FILE, stored_config
 
-_RECIPES: dict[str, type[Recipe]] = {"vae": MLPCMRecipe, "autoencoder": LilaRecipe, "field": SurfaceRecipe}
+_RECIPES: dict[str, type[Recipe]] = {
+    "vae": MLPCMRecipe,
+    "autoencoder": LilaRecipe,
+    "places": PlacesRecipe,
+    "field": SurfaceRecipe,
+}
 """By a stage that only it has."""
 
 

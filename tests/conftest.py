@@ -23,8 +23,8 @@ gc.set_threshold(200_000)  # As the commands do, since most of a test is tracing
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that no worker is left with it at the end."""
-    items.sort(key=lambda item: item.path.name != "test_sharding.py")
+    """The longest start first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: ("two_hosts_survive" not in item.name, item.path.name != "test_sharding.py"))
 
 
 def pytest_runtest_setup(item):

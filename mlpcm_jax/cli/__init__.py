@@ -22,6 +22,7 @@ _COMMANDS = {
     "filter": "remove the ground and far points of LiDAR sweeps, and keep every column",
     "reconstruct": "pass LiDAR sweeps through LiLa-Net, and score the result",
     "embed": "write LiLa-Net's latents, and score them on class folders",
+    "locate": "find the sweeps of a folder that show the same place as a given one",
     "benchmark": "time the operations, models, training and scoring on this device",
     "check": "test the kernels, training and sampling on this device, and write a report",
     "estimate": "compile for an NVIDIA card that is not attached, and estimate its times",

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -16,14 +16,15 @@ from mlpcm_jax.data import layouts
 from mlpcm_jax.data.config import Reading
 from mlpcm_jax.data.reading import Shape, read_files
 from mlpcm_jax.lidar.sweeps import KEEP_ALL, filtered, looks_like_a_sweep
-from mlpcm_jax.lila.model import LilaModel
+from mlpcm_jax.lila.model import SweepModel
+from mlpcm_jax.lila.places import PlacesModel
 from mlpcm_jax.runtime import limits
 from mlpcm_jax.runtime.ahead import read_ahead
 from mlpcm_jax.runtime.checks import whole_number
 from mlpcm_jax.runtime.storage import local_copy
 from mlpcm_jax.runtime.terminal import console, progress_bar
 
-_FILTERS = ("ground", "min_range", "max_range")
+_FILTERS = ("ground", "min_range", "max_range", "voxel")
 _FILES_AT_ONCE = 128  # Of the formats that are slow to read, which other processes share.
 _QUICK = (".bin", ".pcd", ".ply", ".npy", ".npz")
 _POINTS_AT_ONCE = 2**18
@@ -47,6 +48,7 @@ def add_flags(parser: argparse.ArgumentParser, model: str = "lila") -> None:
     add("--ground", choices=("regions", "plane", "keep"), help=f"how it is removed (default: {usual['ground']})")
     add("--min-range", type=float, help=f"metres; nearer points are missing returns (default: {usual['min_range']})")
     add("--max-range", type=float, help=f"metres; the radius kept, or 0 for all (default: {usual['max_range']})")
+    add("--voxel", type=float, help=f"metres; one point is kept of each cube (default: {usual['voxel']})")
     add("--points", type=int, help=f"points taken from each cloud (default: {usual['points']})")
     add("--seed", type=int, default=0, help="of that choice (default: %(default)s)")
     add("--classes", default="", help="take only these class folders, joined by commas")
@@ -54,11 +56,11 @@ def add_flags(parser: argparse.ArgumentParser, model: str = "lila") -> None:
     add("--bin-columns", type=int, default=0, help="floats a point in .bin files (default: by name and values)")
 
 
-def find(flags: argparse.Namespace) -> list[layouts.File]:
-    """The files, each with a name of its own."""
+def find(flags: argparse.Namespace, paths: Sequence[str] = ()) -> list[layouts.File]:
+    """The files of `paths`, or else of the flags', each with a name of its own."""
     if flags.points is not None:
         whole_number("--points", flags.points, 1, limits.NETWORK_POINTS)
-    found = [layouts.scan(local_copy(path), layouts.parse_classes(flags.classes)) for path in flags.paths]
+    found = [layouts.scan(local_copy(path), layouts.parse_classes(flags.classes)) for path in paths or flags.paths]
     files = list(itertools.chain(*found))
     if len({file.name for file in files}) == len(files):
         return files
@@ -92,7 +94,7 @@ def _shapes(files: list[layouts.File], how: Reading, failures: list[str]) -> Ite
                 yield from ((shape, split) for shape in read_files(part, how, failures))
 
 
-def _clouds(files: list[layouts.File], flags: argparse.Namespace, model: LilaModel, out: Output) -> Iterator[Cloud]:
+def _clouds(files: list[layouts.File], flags: argparse.Namespace, model: SweepModel, out: Output) -> Iterator[Cloud]:
     changes = filter_changes(flags)
     usual = model.config.filters if model.config.filters != KEEP_ALL else lidar.Filters()
     filters = {"sweeps": dataclasses.replace(usual, **changes), "objects": dataclasses.replace(KEEP_ALL, **changes)}
@@ -100,7 +102,8 @@ def _clouds(files: list[layouts.File], flags: argparse.Namespace, model: LilaMod
     taken: collections.Counter[str] = collections.Counter()
     with Notes() as notes:
         for shape, split in _shapes(files, how, out.failures):
-            kind = flags.input or ("sweeps" if changes or looks_like_a_sweep(shape.points) else "objects")
+            is_sweep = changes or isinstance(model, PlacesModel) or looks_like_a_sweep(shape.points)
+            kind = flags.input or ("sweeps" if is_sweep else "objects")
             count = flags.points or min(model.config.input_points, len(shape.points))
             with out.trying(shape.name):
                 sweep, warnings = filtered(shape.points, count, filters[kind], flags.seed, shape.name)
@@ -112,7 +115,7 @@ def _clouds(files: list[layouts.File], flags: argparse.Namespace, model: LilaMod
 
 
 def read(
-    files: list[layouts.File], flags: argparse.Namespace, model: LilaModel, out: Output, at_once: int
+    files: list[layouts.File], flags: argparse.Namespace, model: SweepModel, out: Output, at_once: int
 ) -> Iterator[tuple[Cloud, ...]]:
     """Batches of preprocessed clouds of equally many points. What a file gives never depends on the others."""
     clouds = read_ahead(_clouds(files, flags, model, out), at_once + 2)

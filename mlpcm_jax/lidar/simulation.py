@@ -217,3 +217,18 @@ def scan(
     kept = distance < _RANGE
     points = own[kept] * (distance[kept] + random.normal(0, _RANGE_NOISE, kept.sum()))[:, None]
     return points.astype(np.float32), (ground < things)[kept]
+
+
+def any_sensor(random: Generator, rays: int) -> Sensor:
+    lowest, beams = random.uniform(-35, -7), int(random.choice([0, 16, 32, 64]))
+    return Sensor(beams, lowest, max(2, lowest + random.uniform(25, 60)), random.uniform(0.5, 2), rays // 64 * 64)
+
+
+def any_place(random: Generator) -> Place:
+    return PLACES[random.choice(list(PLACES), p=[0.4, 0.15, 0.15, 0.15, 0.15])](random)
+
+
+def nearby(place: Place, random: Generator, reach: float) -> tuple[float, float]:
+    """A position on the way, within `reach` of the origin."""
+    angle, distance, room = random.uniform(0, 2 * np.pi), reach * random.random() ** 0.5, place.half_width - 0.6
+    return distance * np.cos(angle), float(np.clip(distance * np.sin(angle), -room, room))

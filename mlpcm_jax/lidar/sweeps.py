@@ -23,10 +23,14 @@ class Filters:
     """Points this near the origin are missing returns, or the vehicle itself."""
     max_range: NonNegative = 50.0
     """The radius of the upright cylinder that is kept. The paper tries 15 to 200."""
+    voxel: NonNegative = 0.0
+    """One point is kept of each cube of this side, so that density says nothing about the sensor or its place."""
 
     def __post_init__(self) -> None:
         require(self.ground in ("regions", "plane", "keep"), f"ground must be regions, plane or keep: {self.ground!r}")
-        require(min(self.min_range, self.max_range) >= 0, "min_range and max_range must be at least 0")
+        require(
+            min(self.min_range, self.max_range, self.voxel) >= 0, "min_range, max_range and voxel must be at least 0"
+        )
 
 
 KEEP_ALL = Filters("keep", 0, 0)
@@ -36,7 +40,7 @@ class _Pair(NamedTuple):
     points: np.ndarray
     """(M, 3 + C), as they were given."""
     counts: dict[str, int]
-    """How many points were `given`, dropped as `missing`, `ground` or `far`, `left`, and `repeated` to fill M."""
+    """How many points were `given`, dropped as `missing`, `ground`, `far` or `crowded`, `left`, and `repeated`."""
 
 
 class Sweep(_Pair):
@@ -79,11 +83,16 @@ def filtered(points: ArrayLike, count: int | None, filters: Filters, seed: int, 
         f"{filters.min_range:g} of the origin, {dropped['ground']:,} are ground and {dropped['far']:,} are beyond "
         f"{filters.max_range:g}. A sweep is in metres around its sensor; objects take no filters",
     )
+    if filters.voxel:
+        cubes = ((inside := columns[:, rows]) - inside.min(1, keepdims=True)) // filters.voxel
+        dropped["crowded"] = len(rows)
+        rows = np.sort(rows[np.unique((1 << 21 * np.arange(3)) @ cubes.astype(np.int64), return_index=True)[1]])
+        dropped["crowded"] -= len(rows)
     counts = {"given": len(cloud), **dropped, "left": len(rows), "repeated": max(0, (count or 0) - len(rows))}
     notes = []
     if filters.ground != "keep" and not counts["ground"]:
         notes.append(f"{name} has no ground, so none was removed. A sweep is in metres, with Z up")
-    if counts["repeated"]:
+    if counts["repeated"] and not filters.voxel:
         notes.append(f"{name} has {len(rows):,} usable points, which are repeated to make {count:,}")
     rows = rows if count is None else downsample(rows, count, seed)
     sweep = Sweep(cloud.take(rows, 0), counts)

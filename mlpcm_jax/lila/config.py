@@ -13,7 +13,7 @@ from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.settings import Count, Natural, Positive, Rate
 from mlpcm_jax.training.config import RunConfig, StageConfig
 
-STAGES = ("autoencoder",)
+STAGES = ("autoencoder", "places")
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,65 @@ class AutoencoderConfig(StageConfig):
     paired_steps: Natural = 500
     """Steps at the start that pull each output towards its own input point. Chamfer's loss alone can settle on a map
     that covers the cloud but moves its mass, which EMD shows. The paper has none."""
+    strays: Rate = 0.0
+    """Beside a cloud's own points the decoder is given this many again from elsewhere, and must move them onto the
+    cloud, which only the latent describes. Without them, as in the paper, it learns to pass its skips through."""
+    stray_weight: Positive = 0.1
+    """Of their loss."""
+
+
+@dataclass(frozen=True)
+class MadeUp:
+    """Procedural clouds that are added to the training set."""
+
+    sweeps: Natural = 0
+    """Simulated, of many sensors and places."""
+    solids: Natural = 0
+    """Objects of a few parts."""
 
 
 @dataclass(frozen=True)
 class LilaRunConfig(RunConfig):
     data: DataConfig = DataConfig(normalization="sphere", hold_out="drives", rotate="z", mirror="y")
+    made_up: MadeUp = MadeUp()
     model: LilaConfig = LilaConfig()
     autoencoder: AutoencoderConfig = AutoencoderConfig()
 
     def __post_init__(self) -> None:
         kind = self.data.normalization
         require(kind == "sphere", f"data.normalization must be 'sphere' for LiLa-Net, not {kind!r}")
+
+
+@dataclass(frozen=True)
+class PlacesConfig:
+    points: Count = 1024
+    """Points a sweep in training."""
+    input_points: Count = 2048
+    """What preprocessing downsamples a sweep to."""
+    filters: Filters = Filters(voxel=0.4)
+    implementation: Implementation = "auto"
+    """Of the operations: "auto", "cpu", "pallas" or "xla"."""
+
+
+@dataclass(frozen=True)
+class PlacesStageConfig(StageConfig):
+    steps: Count = 1500
+    learning_rate: Positive = 2e-3
+    batch: Count = 16
+    scans: Count = 4
+    """Simulated of each place, in pairs that share a sensor."""
+    reach: Positive = 3.0
+    """Metres from the middle of its place at which a scan may be."""
+    temperature: Positive = 0.15
+    """Of the contrastive loss."""
+
+
+@dataclass(frozen=True)
+class PlacesRunConfig(RunConfig):
+    data: DataConfig = DataConfig(path="builtin", builtin_shapes=800, normalization="sphere", rotate="z")
+    model: PlacesConfig = PlacesConfig()
+    places: PlacesStageConfig = PlacesStageConfig()
+
+    def __post_init__(self) -> None:
+        require(self.data.path == "builtin", 'places are learned from simulated scans: data.path is "builtin"')
+        require(self.places.scans > 1, "places.scans must be at least 2")

@@ -1,6 +1,8 @@
 """A trained LiLa-Net, which takes and returns NumPy arrays in the input's own units."""
 
 import functools
+import zlib
+from abc import ABC, abstractmethod
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ from numpy.typing import ArrayLike
 from mlpcm_jax import lidar
 from mlpcm_jax.geometry.frames import Frame, sphere_frame
 from mlpcm_jax.io.model_file import Weights
-from mlpcm_jax.lila.config import LilaConfig
+from mlpcm_jax.lila.config import LilaConfig, PlacesConfig
 from mlpcm_jax.lila.network import LATENT_SIZE, STATISTICS, Lila
 from mlpcm_jax.runtime.batched import map_rows
 from mlpcm_jax.runtime.checks import checked_clouds, require, whole_number
@@ -41,14 +43,33 @@ def _decode(config: LilaConfig, weights: Weights, count: int, latent: Array) -> 
     return _bound(config, weights).decode(latent, {}, count)
 
 
-class LilaModel(Trained[LilaConfig]):
+class SweepModel[Config: (LilaConfig, PlacesConfig)](Trained[Config], ABC):
+    """Gives a sweep 1,024 features."""
+
+    description = "a LiDAR model"
+
+    def preprocess(self, sweep: ArrayLike, seed: int = 0) -> np.ndarray:
+        """A raw sweep (N, 3) or (N, 3 + C) -> (M, 3), filtered and downsampled as this model's training sweeps were."""
+        return lidar.preprocess(sweep, self.config.input_points, self.config.filters, seed).points[:, :3]
+
+    def frame(self, points: ArrayLike) -> Frame:
+        """The centre (..., 1, 3) and radius (..., 1, 1) of clouds (..., M, 3), which their latents leave out."""
+        return sphere_frame(checked_clouds("points", points))
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights. Latents can be compared only if their models have the same."""
+        return f"{zlib.crc32(b''.join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.weights))):08x}"
+
+    @abstractmethod
+    def embed(self, points: ArrayLike) -> np.ndarray:
+        """(..., M, 3) -> (..., 1024)."""
+
+
+class LilaModel(SweepModel[LilaConfig]):
     """Each cloud is moved into the unit sphere (Eq. 1) on the way in, and back on the way out."""
 
     kind, description, config_type = "lila", "a LiDAR autoencoder (LiLa-Net)", LilaConfig
-
-    def preprocess(self, sweep: ArrayLike, seed: int = 0) -> np.ndarray:
-        """A raw sweep (N, 3) -> (M, 3), filtered and downsampled as this model's training sweeps were."""
-        return lidar.preprocess(sweep, self.config.input_points, self.config.filters, seed).points
 
     def embed(self, points: ArrayLike) -> np.ndarray:
         """(..., M, 3) -> (..., 1024). It does not depend on a cloud's position, size or order."""
@@ -68,10 +89,6 @@ class LilaModel(Trained[LilaConfig]):
             latent = np.broadcast_to(self._checked(latent), (*clouds.shape[:-2], LATENT_SIZE))
         frame, graph = sphere_frame(clouds), functools.partial(reconstruct, self.config, self.weights)
         return frame.undo(map_rows(graph, clouds.shape[:-2], clouds.shape[-2], frame.apply(clouds), latent))
-
-    def frame(self, points: ArrayLike) -> Frame:
-        """The centre (..., 1, 3) and radius (..., 1, 1) of clouds (..., M, 3), which their latents leave out."""
-        return sphere_frame(checked_clouds("points", points))
 
     def decode(self, latent: ArrayLike, frame: Frame | None = None, points: int | None = None) -> np.ndarray:
         """(..., 1024) -> (..., points, 3), in `frame` or else the unit sphere. Only a model without skips can."""

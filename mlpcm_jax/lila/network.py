@@ -13,7 +13,7 @@ from mlpcm_jax.lila.config import LilaConfig
 
 LATENT_SIZE = 1024
 STATISTICS = "batch_stats"
-_WIDTHS = (64, 128, 256)
+WIDTHS = (64, 128, 256)
 _SKIPS = {"ss1": (64, 128, 256), "ss2": (64,), "ss3": (128,), "ss4": (256,), "none": ()}
 _EPSILON = 1e-5
 # The decoder that reads the latent alone.
@@ -95,9 +95,9 @@ class Lila(nn.Module):
 
     def setup(self) -> None:
         dtype = self.config.dtype
-        self.encoder = [Layer(width, dtype) for width in _WIDTHS]
+        self.encoder = [Layer(width, dtype) for width in WIDTHS]
         self.pool = PooledLayer(LATENT_SIZE)
-        self.decoder = [Layer(width, dtype) for width in reversed(_WIDTHS)]
+        self.decoder = [Layer(width, dtype) for width in reversed(WIDTHS)]
         self.patches = Patches()
         self.head = Linear(3, zero=self.config.skips == "none")
 
@@ -105,19 +105,26 @@ class Lila(nn.Module):
         """(B, M, 3) in the unit sphere -> its reconstruction."""
         return self.decode(*self.encode(points), points.shape[1])
 
-    def encode(self, points: Array) -> tuple[Array, dict[int, Array]]:
-        """(B, M, 3) -> the latent (B, 1024), and the skipped features (B, M, width) by width."""
+    def with_strays(self, points: Array, strays: Array) -> tuple[Array, Array]:
+        """The reconstruction of (B, M, 3), and where its latent takes (B, S, 3), which have no part in that latent."""
+        count = points.shape[1]
+        latent, skips = self.encode(jnp.concatenate([points, strays], 1), count)
+        made = self.decode(latent, skips, count + strays.shape[1])
+        return made[:, :count], made[:, count:]
+
+    def encode(self, points: Array, pooled: int | None = None) -> tuple[Array, dict[int, Array]]:
+        """(B, M, 3) -> the latent (B, 1024) of the first `pooled`, and the skipped features (B, M, width) by width."""
         hidden, skips = points, {}
         for layer in self.encoder:
             hidden = skips[layer.features] = layer(hidden)
-        return self.pool(hidden), {width: skips[width] for width in _SKIPS[self.config.skips]}
+        return self.pool(hidden[:, :pooled]), {width: skips[width] for width in _SKIPS[self.config.skips]}
 
     def decode(self, latent: Array, skips: dict[int, Array], count: int) -> Array:
         """-> (B, count, 3). The latent is not tiled: it stays (B, 1, ·) until a layer adds a skip to it."""
         origin = jnp.zeros(())
         if self.config.skips == "none":
             origin, features = self.patches(latent, count)
-            skips = {_WIDTHS[-1]: features}
+            skips = {WIDTHS[-1]: features}
         hidden = latent[:, None].astype(self.config.dtype)
         for layer in self.decoder:
             hidden = layer(hidden, skips.get(layer.features))

@@ -28,10 +28,13 @@ class SurfaceConfig:
     implementation: Implementation = "auto"
     """Of the operations: "auto", "cpu", "pallas" or "xla"."""
 
+    def __post_init__(self) -> None:
+        require(self.points % 2 == 0, f"points must be even, as queries come in pairs, not {self.points}")
+
 
 @dataclass(frozen=True)
 class FieldConfig(StageConfig):
-    steps: Count = 40_000
+    steps: Count = 60_000
     learning_rate: Positive = 4e-3
     batch: Count = 4
 

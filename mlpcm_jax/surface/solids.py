@@ -68,6 +68,14 @@ class Solid(NamedTuple):
             points = points[self._replace(blend=0.0).distance(points) > -1e-3]
         return _projected(self, _projected(self, points)) if self.blend else points
 
+    def area(self, random: Generator, inner_faces: bool) -> float:
+        """Roughly, and never 0."""
+        return len(self.surface(random, 300, inner_faces)) / 300 + 0.02
+
+    def sample(self, random: Generator, count: int, inner_faces: bool) -> np.ndarray:
+        """About `count` points."""
+        return self.surface(random, count / self.area(random, inner_faces), inner_faces)
+
 
 def _projected(shape: Part | Solid, points: np.ndarray) -> np.ndarray:
     found = shape.distance(points)
@@ -108,11 +116,23 @@ def _extent(part: Part) -> np.ndarray:
     return np.abs(part.turn) @ part.half
 
 
+def _cabinet(random: Generator) -> list[Part]:
+    """Panels and shelves: inside a block, or with some sides open."""
+    half, thin = random.uniform(0.12, 0.32, 3), random.choice([0, 0.004, 0.012])
+    parts = [Part("box", np.zeros(3), half, np.eye(3))] if (is_closed := random.random() < 0.6) else []
+    for _ in range(random.integers(3, 9)):
+        axis, inset = np.eye(3)[random.integers(3)], random.choice([0, 0.02]) if is_closed else 0
+        at = random.uniform(-1, 1) if random.random() < 0.4 else random.choice([-1, 1])
+        parts.append(Part("box", axis * at * (half - inset - thin), np.where(axis, thin, half - inset), np.eye(3)))
+    return parts
+
+
 def solid(random: Generator) -> Solid:
     """Each part touches an earlier one, often flush with its sides, and some are repeated as slats or legs are."""
     is_organic, bulk = random.random() < 0.2, random.random() ** 1.5
-    parts = [_part(random, is_organic, max(bulk, 0.4))]
-    for _ in range(random.integers(0, 10 - 5 * bulk)):
+    is_cabinet = not is_organic and random.random() < 0.2
+    parts = _cabinet(random) if is_cabinet else [_part(random, is_organic, max(bulk, 0.4))]
+    for _ in range(random.integers(0, 4 if is_cabinet else 10 - 5 * bulk)):
         part, base = _part(random, is_organic, bulk), parts[random.integers(len(parts))]
         room, side = _extent(base) - _extent(part), random.choice([-1, 1], 3)
         offset = room * np.where(random.random(3) < 0.5, side, random.uniform(-1, 1, 3))

@@ -22,6 +22,8 @@ from mlpcm_jax.training.recipe import Recipe
 from mlpcm_jax.training.stage import Inputs, Metrics, Stage
 from mlpcm_jax.training.validation import SHAPES_SHOWN, Report
 
+_HOLES = 0.8
+_LUMPS = 1.0
 _SHOWN = 16  # Examples that stand for the data in the run's records.
 
 
@@ -65,17 +67,18 @@ class FieldStage(Stage[SurfaceRunConfig]):
         found, unit, _ = Decoder(model).apply({"params": weights["decoder"]}, encoding, queries)
         found, wanted = (x * (1 / (TRUNCATION * unit)) for x in (found, wanted[..., 0]))
         # Past the truncation any value of the right sign will do, and one of the wrong sign is still pulled back.
-        error = jnp.where(
-            wanted > 1,
-            jnp.maximum(1 - found, 0),
-            jnp.where(wanted < -1, jnp.maximum(1 + found, 0), jnp.abs(found - wanted)),
-        )
-        return error.mean(), {"wrong_sign": (found * wanted < 0).mean()}
+        error = found - jnp.clip(wanted, -1, 1)
+        error = jnp.where((jnp.abs(wanted) > 1) & (error * wanted > 0), 0, error)
+        # A hole is worse than a bump, so in doubt the solid is thicker.
+        missed = jnp.abs(error) + _HOLES * jnp.maximum(error, 0) * (wanted < 0)
+        # The difference within a pair is an error of slope, which shows as lumps.
+        lumps = jnp.abs(error[:, ::2] - error[:, 1::2])
+        return missed.mean() + _LUMPS * lumps.mean(), {"wrong_sign": (found * wanted < 0).mean()}
 
     def validate(self, model: SurfaceModel, unseen: np.ndarray) -> Report:
         wrong = []
         for rows, queries in map(examples.example, range(_SHOWN)):
-            wrong.append(np.mean(model.field(rows)(queries[:, :3]) * queries[:, 3] < 0))
+            wrong.append(np.mean(model.field(rows)(queries[:, 0, :3]) * queries[:, 0, 3] < 0))
         pictures = {"points": list(unseen[:SHAPES_SHOWN])}
         with contextlib.suppress(ValueError):  # An untrained network may find no surface.
             pictures["meshes"] = [model.mesh(cloud).corners() for cloud in pictures["points"]]
