@@ -29,14 +29,20 @@ def get_config(variants: str = "ss4") -> ConfigDict:
     if "objects" in chosen:
         config.data.update(hold_out="shapes", rotate="none", mirror="none")
         config.model.filters.update(ground="keep", min_range=0.0, max_range=0.0)
+        config.model.symmetric = "latent" in chosen
     if "cpu" in chosen:  # Layers act on single points, so many clouds of few points teach them most for the cost.
         config.model.points = min(points, 128)
         config.autoencoder.update(steps=2000, optimizer="muon", learning_rate=2e-3, warmup=50, decay_share=0.8)
         config.autoencoder.update(squared=False, paired_steps=0 if "latent" in chosen else 700)
         config.report.update(checkpoints=5, pictures=2, validation_shapes=32)
         if "objects" in chosen:
-            config.data.stretch, config.model.points = 0.1, min(points, 256)
+            config.data.stretch, config.model.points = 0.1, min(points, 384)
             config.autoencoder.update(steps=2500, batch=16)
+        elif config.model.skips == "ss4":
+            config.model.points = min(points, 256)
+            config.made_up.update(sweeps=300, solids=300)
+            config.autoencoder.update(steps=4000, batch=16, strays=0.25, paired_steps=4000)
+            config.autoencoder.update(start="comparing", stray_weight=0.3, learning_rate=3e-4)
         elif "latent" not in chosen:  # Flat sweeps, tumbled, fill the sphere, so that the model also suits objects.
             config.data.rotate = "any"
     return config

@@ -35,6 +35,14 @@ _MLPCM_RUN = {
     "classes.steps": 0,
     "refine.steps": 0,
 }
+_LILA_MODEL = {"symmetric": False, "filters.voxel": 0.0}
+_LILA_RUN = {
+    **{f"model.{name}": value for name, value in _LILA_MODEL.items()},
+    "autoencoder.start": "random",
+    "autoencoder.strays": 0.0,
+    "made_up.sweeps": 0,
+    "made_up.solids": 0,
+}
 
 
 def _filled(settings: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +71,8 @@ def model_description(stored: dict[str, Any]) -> dict[str, Any]:
     """The metadata of a model file."""
     if _format(stored, MODEL_FORMAT) == 1:
         is_mlpcm = stored["kind"] == "mlpcm"
-        config = _with_condition(_filled(stored["config"], _MLPCM_MODEL)) if is_mlpcm else stored["config"]
+        config = _filled(stored["config"], _MLPCM_MODEL if is_mlpcm else _LILA_MODEL)
+        config = _with_condition(config) if is_mlpcm else config
         axes: dict[str, Any] = {"up": "y" if is_mlpcm else "z", "front": "+x", "classes": []}
         return stored | {"config": config, "normalization": stored["normalization"] | axes, "crc32": None}
     return stored
@@ -73,7 +82,7 @@ def run_config(stored: dict[str, Any]) -> dict[str, Any]:
     """The settings in a workdir's config.json."""
     settings = {name: value for name, value in stored.items() if name != "format"}
     if _format(stored, WORKDIR_FORMAT) == 1:
-        settings = _filled(settings, _ANY_RUN | (_MLPCM_RUN if "vae" in settings else {}))
+        settings = _filled(settings, _ANY_RUN | (_MLPCM_RUN if "vae" in settings else _LILA_RUN))
         if "vae" in settings:
             settings["model"] = _with_condition(settings["model"])
     return settings
@@ -85,5 +94,5 @@ def stage_record(stored: dict[str, Any]) -> dict[str, Any]:
         settings = {
             name.replace("model.classes", "model.condition.classes"): x for name, x in stored["settings"].items()
         }
-        return stored | {"settings": _ANY_RUN | _MLPCM_RUN | settings}
+        return stored | {"settings": _ANY_RUN | _MLPCM_RUN | _LILA_RUN | settings}
     return stored

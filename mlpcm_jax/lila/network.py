@@ -9,6 +9,7 @@ from jax import Array
 from mlpcm_jax import ops
 from mlpcm_jax.kernels.common import exactly
 from mlpcm_jax.layers import Linear, product
+from mlpcm_jax.lila import symmetry
 from mlpcm_jax.lila.config import LilaConfig
 
 LATENT_SIZE = 1024
@@ -16,6 +17,8 @@ STATISTICS = "batch_stats"
 WIDTHS = (64, 128, 256)
 _SKIPS = {"ss1": (64, 128, 256), "ss2": (64,), "ss3": (128,), "ss4": (256,), "none": ()}
 _EPSILON = 1e-5
+_POSES = len(symmetry.POSES)
+_POOLED_IN_A_POSE = (LATENT_SIZE - _POSES - 2 * WIDTHS[1]) // 4
 # The decoder that reads the latent alone.
 _PATCHES = 128
 _PATCH_CHANNELS = 13  # Features of a patch, beside its centre.
@@ -31,10 +34,13 @@ class Layer(nn.Module):
 
     features: int
     dtype: np.dtype
+    fixed: bool = False
+    """Keeps the statistics at a mean of 0 and a variance of 1."""
 
     @nn.compact
     def __call__(self, first: Array, *others: Array | None) -> Array:
-        norm = nn.BatchNorm(not self.is_mutable_collection(STATISTICS), momentum=0, epsilon=_EPSILON, dtype=self.dtype)
+        as_stored = self.fixed or not self.is_mutable_collection(STATISTICS)
+        norm = nn.BatchNorm(as_stored, momentum=0, epsilon=_EPSILON, dtype=self.dtype)
         return nn.relu(norm(Linear(self.features)(first, *others)))
 
 
@@ -46,6 +52,7 @@ class PooledLayer(nn.Module):
     """
 
     features: int
+    fixed: bool = False
 
     @nn.compact
     def __call__(self, hidden: Array) -> Array:
@@ -54,9 +61,10 @@ class PooledLayer(nn.Module):
         kernel = self.param("kernel", nn.initializers.lecun_uniform(), (hidden.shape[-1], *size), jnp.float32)
         bias, shift = (self.param(name, nn.initializers.zeros, size, jnp.float32) for name in ("bias", "shift"))
         scale = self.param("scale", nn.initializers.ones, size, jnp.float32)
-        mean, variance = (self.variable(STATISTICS, name, jnp.ones, size, jnp.float32) for name in ("mean", "var"))
+        mean = self.variable(STATISTICS, "mean", jnp.zeros, size, jnp.float32)
+        variance = self.variable(STATISTICS, "var", jnp.ones, size, jnp.float32)
         training = self.is_mutable_collection(STATISTICS)
-        if training:
+        if training and not self.fixed:
             rows = hidden.reshape(-1, hidden.shape[-1])
             centre = rows.mean(0, jnp.float32)
             rows -= centre.astype(rows.dtype)
@@ -92,12 +100,13 @@ class Patches(nn.Module):
 
 class Lila(nn.Module):
     config: LilaConfig
+    fixed_statistics: bool = False
 
     def setup(self) -> None:
-        dtype = self.config.dtype
-        self.encoder = [Layer(width, dtype) for width in WIDTHS]
-        self.pool = PooledLayer(LATENT_SIZE)
-        self.decoder = [Layer(width, dtype) for width in reversed(WIDTHS)]
+        dtype, fixed = self.config.dtype, self.fixed_statistics
+        self.encoder = [Layer(width, dtype, fixed) for width in WIDTHS[: 2 if self.config.symmetric else 3]]
+        self.pool = PooledLayer(_POOLED_IN_A_POSE if self.config.symmetric else LATENT_SIZE, fixed)
+        self.decoder = [Layer(width, dtype, fixed) for width in reversed(WIDTHS)]
         self.patches = Patches()
         self.head = Linear(3, zero=self.config.skips == "none")
 
@@ -114,18 +123,36 @@ class Lila(nn.Module):
 
     def encode(self, points: Array, pooled: int | None = None) -> tuple[Array, dict[int, Array]]:
         """(B, M, 3) -> the latent (B, 1024) of the first `pooled`, and the skipped features (B, M, width) by width."""
+        if self.config.symmetric:
+            return self._encode_in_every_pose(points), {}
         hidden, skips = points, {}
         for layer in self.encoder:
             hidden = skips[layer.features] = layer(hidden)
         return self.pool(hidden[:, :pooled]), {width: skips[width] for width in _SKIPS[self.config.skips]}
 
+    def _encode_in_every_pose(self, points: Array) -> Array:
+        """The decoder draws each shape in a pose of its own choice. The latent ends with the one that turns it back."""
+        hidden = symmetry.point_inputs(points, self.config.implementation).reshape(-1, points.shape[1], 12)
+        for layer in self.encoder:
+            hidden = layer(hidden)
+        largest, mean = (x.reshape(len(points), _POSES, -1) for x in (self.pool(hidden), hidden.mean(1, jnp.float32)))
+        latent = jnp.concatenate([symmetry.ranked(largest, 4), 4 * symmetry.ranked(mean, 2)], -1)
+        outlines = symmetry.posed(self.patches(latent, _PATCHES)[0])
+        misfits = ops.chamfer(
+            jax.lax.stop_gradient(outlines), points[:, None], implementation=self.config.implementation
+        )
+        return jnp.concatenate([latent, jax.nn.one_hot(misfits.argmin(1), _POSES)], -1)
+
     def decode(self, latent: Array, skips: dict[int, Array], count: int) -> Array:
         """-> (B, count, 3). The latent is not tiled: it stays (B, 1, ·) until a layer adds a skip to it."""
         origin = jnp.zeros(())
+        if self.config.symmetric:
+            latent, pose = latent[:, :-_POSES], latent[:, -_POSES:].argmax(1)
         if self.config.skips == "none":
             origin, features = self.patches(latent, count)
             skips = {WIDTHS[-1]: features}
         hidden = latent[:, None].astype(self.config.dtype)
         for layer in self.decoder:
             hidden = layer(hidden, skips.get(layer.features))
-        return origin + self.head(hidden.astype(jnp.float32))
+        made = origin + self.head(hidden.astype(jnp.float32))
+        return product(made, jnp.asarray(symmetry.POSES)[pose]) if self.config.symmetric else made

@@ -17,6 +17,7 @@ from mlpcm_jax.data.sources import Dataset
 from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.lidar import simulation
 from mlpcm_jax.lidar.sweeps import filtered
+from mlpcm_jax.lila.comparing import comparing
 from mlpcm_jax.lila.config import LilaRunConfig
 from mlpcm_jax.lila.model import LilaModel
 from mlpcm_jax.lila.network import STATISTICS, Lila
@@ -60,15 +61,22 @@ class AutoencoderStage(NormalizedStage[LilaRunConfig]):
     name = "autoencoder"
 
     @property
+    def _compares(self) -> bool:
+        return self.config.autoencoder.start == "comparing"
+
+    @property
     def model_groups(self) -> tuple[str, ...]:
-        return ("points", "skips", "filters")
+        return ("points", "skips", "symmetric", "filters")
 
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
-        return {"lila": Lila(self.config.model).init(key, points)["params"]}
+        params = Lila(self.config.model).init(key, points)["params"]
+        return {"lila": comparing(params, key) if self._compares else params}
 
     def forward(self, params: Weights, points: Array, key: Array) -> tuple[Any, Weights]:
         """The reconstruction, and with strays those and where they went."""
-        apply = functools.partial(Lila(self.config.model).apply, {"params": params}, points, mutable=STATISTICS)
+        apply = functools.partial(
+            Lila(self.config.model, self._compares).apply, {"params": params}, points, mutable=STATISTICS
+        )
         if not (count := round(self.config.autoencoder.strays * points.shape[1])):
             made, recorded = apply()
             return (made, None, None), recorded
@@ -136,4 +144,8 @@ class LilaRecipe(Recipe[LilaRunConfig]):
         return found._replace(train=[*found.train, *more]) if more else found
 
     def finetuning_changes(self, init: Trained) -> dict[str, Any]:
-        return {"model.skips": init.config.skips, "autoencoder.paired_steps": 0}
+        return {
+            "model.skips": init.config.skips,
+            "model.symmetric": init.config.symmetric,
+            "autoencoder.paired_steps": 0,
+        }

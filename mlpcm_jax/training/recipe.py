@@ -73,5 +73,5 @@ class Recipe[Config: RunConfig](ABC):
         shapes: Weights = {}
         for stage in self.stages():
             points = jax.ShapeDtypeStruct((1, self.config.model.points, stage.channels), np.float32)
-            shapes |= jax.eval_shape(stage.init, shapes, points, jax.random.key(0))
+            shapes |= jax.eval_shape(stage.init, shapes, points, jax.eval_shape(jax.random.key, 0))
         return shapes

@@ -40,3 +40,8 @@ def test_the_estimates_meet_the_targets():
 def test_a_dry_run_compiles_a_step_for_a_card():
     line = mlpcm("train", "--config=smoke", "--dry-run", "--card=T4", "--stage=vae")
     assert 20 < int(re.findall(r"(\d+) launches", line)[0]) < 1000
+
+
+def test_the_sampler_and_every_stage_are_counted():
+    lines = mlpcm("estimate", "--only=models", "--config=smoke")
+    assert len(re.findall(r"\d launches", lines)) >= 4

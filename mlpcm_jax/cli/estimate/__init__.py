@@ -19,7 +19,7 @@ from mlpcm_jax.runtime.checks import require
 _GROUPS = {
     "kernels": "each kernel's registers and inner loop, and an error if one is refused or spills",
     "times": "the operations' estimated times, for an H100 only",
-    "models": "the launches and memory of sampling and training at the paper's size, which takes minutes",
+    "models": "the launches and memory of sampling and training, which takes minutes",
 }
 
 
@@ -36,6 +36,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--card", choices=CARDS, default="H100", help="the card to compile for (default: H100)")
     groups = "; ".join(f"{name}: {what}" for name, what in _GROUPS.items())
     add("--only", nargs="+", choices=_GROUPS, metavar="GROUP", help=f"{groups} (default: all that the card has)")
+    add("--config", default="shapenet", help="the preset of the models (default: %(default)s, the paper's size)")
     add("--shapes", metavar="FOLDER", help="count visits on the first of these (default: built-in chairs)")
     add("--sweep", metavar="FILE", help="also estimate searches between two halves of this cloud")
     flags = parser.parse_args(arguments)
@@ -48,7 +49,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     lines = {
         "times": rows.time_lines(shapes, sweep),
         "kernels": rows.kernel_lines(flags.card),
-        "models": rows.model_lines(flags.card),
+        "models": rows.model_lines(flags.card, flags.config),
     }
     print(f"Compiled for {flags.card} with jax {jax.__version__}. Nothing is run on a card, and times are estimates.")
     for name in (name for name in lines if name in wanted):

@@ -17,6 +17,7 @@ from mlpcm_jax.ops.chamfer_distance import scoring_chamfer
 from mlpcm_jax.ops.transport import emd
 from mlpcm_jax.runs import recipe_of
 from mlpcm_jax.runtime import cards, launches
+from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.training import estimate
 
 _COUNTED = 8  # Clouds of a batch whose visits are counted.
@@ -125,9 +126,10 @@ def time_lines(shapes: np.ndarray, sweep: np.ndarray | None) -> Iterator[str]:
         )
 
 
-def model_lines(card: str) -> Iterator[str]:
-    config = presets.load("shapenet")
-    config.vae.batch = 32
+def model_lines(card: str, preset: str) -> Iterator[str]:
+    config = presets.load(preset)
+    require("vae" in config, f"{preset} is not a config of MLPCM")
+    config.vae.batch = min(config.vae.batch, 32)  # As in the peer's figure.
     recipe = recipe_of(config)
     with cards.rehearsing(card) as mesh:
         place = jax.NamedSharding(mesh, jax.P())
