@@ -24,7 +24,7 @@ from mlpcm_jax.runtime.checks import whole_number
 from mlpcm_jax.runtime.storage import local_copy
 from mlpcm_jax.runtime.terminal import console, progress_bar
 
-_FILTERS = ("ground", "min_range", "max_range", "voxel")
+_FILTERS = ("ground", "min_range", "max_range", "cell")
 _FILES_AT_ONCE = 128  # Of the formats that are slow to read, which other processes share.
 _QUICK = (".bin", ".pcd", ".ply", ".npy", ".npz")
 _POINTS_AT_ONCE = 2**18
@@ -48,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser, model: str = "lila") -> None:
     add("--ground", choices=("regions", "plane", "keep"), help=f"how it is removed (default: {usual['ground']})")
     add("--min-range", type=float, help=f"metres; nearer points are missing returns (default: {usual['min_range']})")
     add("--max-range", type=float, help=f"metres; the radius kept, or 0 for all (default: {usual['max_range']})")
-    add("--voxel", type=float, help=f"metres; one point is kept of each cube (default: {usual['voxel']})")
+    add("--cell", type=float, help=f"metres; each column keeps its lowest point (default: {usual['cell']})")
     add("--points", type=int, help=f"points taken from each cloud (default: {usual['points']})")
     add("--seed", type=int, default=0, help="of that choice (default: %(default)s)")
     add("--classes", default="", help="take only these class folders, joined by commas")

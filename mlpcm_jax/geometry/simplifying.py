@@ -27,13 +27,16 @@ def _encloses(corners: np.ndarray, place: np.ndarray) -> bool:
     return abs(np.arctan2((a * np.cross(b, c)).sum(1), 1 + (a * b + b * c + c * a).sum(1)).sum()) > np.pi
 
 
+def pieces(vertices: np.ndarray, faces: np.ndarray) -> tuple[int, np.ndarray]:
+    """How many connected ones there are, and each vertex's."""
+    ends = faces[:, :2].ravel(), faces[:, 1:].ravel()
+    return csgraph.connected_components(sparse.coo_array((np.ones(len(ends[0])), ends), (len(vertices),) * 2), False)
+
+
 def solid_pieces(vertices: np.ndarray, faces: np.ndarray, points: np.ndarray) -> Triangles:
-    """The connected pieces that enough of `points` (N, 3) lie on, without cavities and what is in them."""
-    links = sparse.coo_array(
-        (np.ones(2 * len(faces)), (faces[:, :2].ravel(), faces[:, 1:].ravel())), (len(vertices),) * 2
-    )
-    count, piece = csgraph.connected_components(links, directed=False)
-    if count == 1:
+    """The pieces that enough of `points` (N, 3) lie on, without cavities and what is in them."""
+    count, piece = pieces(vertices, faces)
+    if count <= 1:
         return vertices, faces
     (a, b, c), owner = (corners := vertices[faces.T]), piece[faces[:, 0]]
     volumes = np.bincount(owner, (a * np.cross(b, c)).sum(1), count)

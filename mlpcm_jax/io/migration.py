@@ -35,7 +35,7 @@ _MLPCM_RUN = {
     "classes.steps": 0,
     "refine.steps": 0,
 }
-_LILA_MODEL = {"symmetric": False, "filters.voxel": 0.0}
+_LILA_MODEL = {"symmetric": False, "filters.cell": 0.0}
 _LILA_RUN = {
     **{f"model.{name}": value for name, value in _LILA_MODEL.items()},
     "autoencoder.start": "random",

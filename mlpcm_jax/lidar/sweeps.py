@@ -23,14 +23,12 @@ class Filters:
     """Points this near the origin are missing returns, or the vehicle itself."""
     max_range: NonNegative = 50.0
     """The radius of the upright cylinder that is kept. The paper tries 15 to 200."""
-    voxel: NonNegative = 0.0
-    """One point is kept of each cube of this side, so that density says nothing about the sensor or its place."""
+    cell: NonNegative = 0.0
+    """Of each upright column this wide only the lowest point is kept, which says little about the sensor."""
 
     def __post_init__(self) -> None:
         require(self.ground in ("regions", "plane", "keep"), f"ground must be regions, plane or keep: {self.ground!r}")
-        require(
-            min(self.min_range, self.max_range, self.voxel) >= 0, "min_range, max_range and voxel must be at least 0"
-        )
+        require(min(self.min_range, self.max_range, self.cell) >= 0, "min_range, max_range and cell must be at least 0")
 
 
 KEEP_ALL = Filters("keep", 0, 0)
@@ -40,7 +38,7 @@ class _Pair(NamedTuple):
     points: np.ndarray
     """(M, 3 + C), as they were given."""
     counts: dict[str, int]
-    """How many points were `given`, dropped as `missing`, `ground`, `far` or `crowded`, `left`, and `repeated`."""
+    """How many points were `given`, dropped as `missing`, `ground`, `far` or `above` another, `left`, `repeated`."""
 
 
 class Sweep(_Pair):
@@ -57,6 +55,13 @@ def looks_like_a_sweep(points: np.ndarray) -> bool:
         return False
     middle, far = np.quantile(np.hypot(returned[:, 0], returned[:, 1]), [0.5, 0.999])
     return bool(far > 10 and far > 3 * middle and far > 2 * np.ptp(np.quantile(returned[:, 2], [0.01, 0.99])))
+
+
+def lowest_of_columns(points: np.ndarray, width: float) -> np.ndarray:
+    """The rows of (N, 3) that are the lowest in their squares of the ground plane, in order."""
+    upwards = np.argsort(points[:, 2])
+    squares = ((points[upwards, :2] - points[:, :2].min(0)) // width).astype(np.int64) @ [1, 1 << 32]
+    return np.sort(upwards[np.unique(squares, return_index=True)[1]])
 
 
 def filtered(points: ArrayLike, count: int | None, filters: Filters, seed: int, name: str) -> tuple[Sweep, list[str]]:
@@ -83,16 +88,14 @@ def filtered(points: ArrayLike, count: int | None, filters: Filters, seed: int, 
         f"{filters.min_range:g} of the origin, {dropped['ground']:,} are ground and {dropped['far']:,} are beyond "
         f"{filters.max_range:g}. A sweep is in metres around its sensor; objects take no filters",
     )
-    if filters.voxel:
-        cubes = ((inside := columns[:, rows]) - inside.min(1, keepdims=True)) // filters.voxel
-        dropped["crowded"] = len(rows)
-        rows = np.sort(rows[np.unique((1 << 21 * np.arange(3)) @ cubes.astype(np.int64), return_index=True)[1]])
-        dropped["crowded"] -= len(rows)
+    if filters.cell:
+        kept = rows[lowest_of_columns(cloud[rows, :3], filters.cell)]
+        dropped["above"], rows = len(rows) - len(kept), kept
     counts = {"given": len(cloud), **dropped, "left": len(rows), "repeated": max(0, (count or 0) - len(rows))}
     notes = []
     if filters.ground != "keep" and not counts["ground"]:
         notes.append(f"{name} has no ground, so none was removed. A sweep is in metres, with Z up")
-    if counts["repeated"] and not filters.voxel:
+    if counts["repeated"] and not filters.cell:
         notes.append(f"{name} has {len(rows):,} usable points, which are repeated to make {count:,}")
     rows = rows if count is None else downsample(rows, count, seed)
     sweep = Sweep(cloud.take(rows, 0), counts)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from mlpcm_jax.io.model_file import Weights
+from mlpcm_jax.layers import product
 from mlpcm_jax.lila.network import LATENT_SIZE
 
 _OFFSET = 1.5  # Keeps the coordinates positive, and so untouched by ReLU.
@@ -20,20 +21,28 @@ def comparing(params: Weights, key: Array) -> Weights:
     """From ss4's random parameters."""
     params = jax.tree.map(lambda leaf: leaf, params)
     encoder, decoder = ([params[f"{name}_{i}"]["Linear_0"] for i in range(3)] for name in ("encoder", "decoder"))
-    for layer in (*encoder, params["pool"], *decoder):  # He et al.'s gain stands in for the batch's statistics.
-        layer["kernel"] *= np.float32(2**0.5)
-    encoder[0]["bias"] = jax.random.uniform(key, encoder[0]["bias"].shape, minval=-0.7, maxval=0.7).at[:3].set(_OFFSET)
     for layer in (*encoder[1:], params["pool"], *decoder[1:]):
         layer["kernel"] = layer["kernel"].at[:3].set(0)
-    for layer in (*encoder, *decoder[1:]):
+    # In place of BatchNorm, each unit is standardised once, over the ball. A random bias then spreads the first kinks.
+    hidden = jax.random.ball(key, 3, shape=(2048,))
+    for layer in (*encoder, params["pool"]):
+        found = product(hidden, layer["kernel"])
+        layer["kernel"], layer["bias"] = layer["kernel"] / found.std(0), -found.mean(0) / found.std(0)
+        if layer is encoder[0]:
+            layer["bias"] += jax.random.uniform(key, layer["bias"].shape, minval=-1.3, maxval=1.3)
+        if layer is not params["pool"]:
+            layer["kernel"] = layer["kernel"].at[:, :3].set(np.eye(len(layer["kernel"]), 3))
+            layer["bias"] = layer["bias"].at[:3].set(_OFFSET * (layer is encoder[0]))
+        hidden = jax.nn.relu(product(hidden, layer["kernel"]) + layer["bias"])
+    for layer in decoder[1:]:
         layer["kernel"] = layer["kernel"].at[:, :3].set(np.eye(len(layer["kernel"]), 3))
-    params["pool"]["shift"] += 1  # So that no channel is cut off.
+    params["pool"]["bias"] += 2  # So that few channels are cut off.
 
     width = len(decoder[0]["bias"])
     of_skips = params["pool"]["kernel"][:, :width].at[:, :3].set(np.eye(width, 3))
     compares = np.arange(width) >= 3
     decoder[0]["kernel"] = jax.numpy.vstack([-np.eye(LATENT_SIZE, width, dtype=np.float32) * compares, of_skips])
-    decoder[0]["bias"] += compares
-    params["head"]["kernel"] = params["head"]["kernel"].at[:3].set(np.eye(3))
+    decoder[0]["bias"] = params["pool"]["bias"][:width] * compares
+    params["head"]["kernel"] = params["head"]["kernel"].at[3:].divide(4).at[:3].set(np.eye(3))
     params["head"]["bias"] -= _OFFSET
     return params

@@ -93,16 +93,16 @@ class PlacesConfig:
     """Points a sweep in training."""
     input_points: Count = 2048
     """What preprocessing downsamples a sweep to."""
-    filters: Filters = Filters(voxel=0.4)
+    filters: Filters = Filters(cell=0.5)
     implementation: Implementation = "auto"
     """Of the operations: "auto", "cpu", "pallas" or "xla"."""
 
 
 @dataclass(frozen=True)
 class PlacesStageConfig(StageConfig):
-    steps: Count = 1500
+    steps: Count = 1000
     learning_rate: Positive = 2e-3
-    batch: Count = 16
+    batch: Count = 12
     scans: Count = 4
     """Simulated of each place, in pairs that share a sensor."""
     reach: Positive = 3.0
@@ -113,7 +113,7 @@ class PlacesStageConfig(StageConfig):
 
 @dataclass(frozen=True)
 class PlacesRunConfig(RunConfig):
-    data: DataConfig = DataConfig(path="builtin", builtin_shapes=800, normalization="sphere", rotate="z")
+    data: DataConfig = DataConfig(path="builtin", builtin_shapes=500, normalization="sphere", rotate="z")
     model: PlacesConfig = PlacesConfig()
     places: PlacesStageConfig = PlacesStageConfig()
 

@@ -24,9 +24,9 @@ from mlpcm_jax.lila.network import LATENT_SIZE, STATISTICS, WIDTHS, Layer
 from mlpcm_jax.runtime.batched import map_rows
 from mlpcm_jax.runtime.checks import checked_clouds
 
-_RINGS = ((np.arange(32) + 1.5) / 20 * (1 + (np.arange(32) / 28) ** 2)).astype(np.float32)  # Radians a metre.
-_DIRECTIONS = 24  # Over half a turn, as the other half mirrors it.
-_HARMONICS = 8
+_RINGS = ((np.arange(16) + 1.2) / 22 * (1 + (np.arange(16) / 15) ** 2)).astype(np.float32)  # Radians a metre.
+_DIRECTIONS = 96  # Over half a turn, as the other half mirrors it. Fewer would alias the outer rings.
+_HARMONICS = 16
 _CHANNELS = LATENT_SIZE // (len(_RINGS) * _HARMONICS)
 _NEAR = (0.5, 2.0)  # Metres along the ground, within which points are each other's surroundings.
 

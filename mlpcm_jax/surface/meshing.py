@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
 
 from mlpcm_jax.geometry.contouring import contour
 from mlpcm_jax.geometry.mesh import Mesh
@@ -11,10 +12,12 @@ from mlpcm_jax.geometry.simplifying import Triangles, simplified, solid_pieces
 from mlpcm_jax.runtime import limits
 from mlpcm_jax.runtime.checks import require, whole_number
 from mlpcm_jax.surface import cues, thinning
+from mlpcm_jax.surface.bridging import bridges
 
 Field = Callable[[np.ndarray], Callable[[np.ndarray], np.ndarray]]
 
 _CELL = 0.14  # In units. A cell's diagonal is no longer than the thinnest wire is thick, so none falls through.
+_ROD = 1.3  # The radius of a bridge, in cells.
 _FEWEST_FACES = 20  # Of one group's share of the budget.
 
 
@@ -30,7 +33,17 @@ def _traced(field: Field, points: np.ndarray) -> tuple[Triangles, float]:
     rows = cues.rows(np.random.default_rng(0).permutation(points))
     cell = _CELL * thinning.finest(rows[:, 3])
     rows[:, :4] /= cell
-    return solid_pieces(*contour(field(rows), rows[:, :3]), rows[:, :3]), cell
+    distance, points = field(rows), rows[:, :3]
+    found = solid_pieces(*contour(distance, points), points)
+    if len(ends := bridges(*found, points, rows[:, 3])):
+        steps = int(2 * np.linalg.norm(ends[:, 1] - ends[:, 0], axis=1).max()) + 2
+        rods = KDTree(np.linspace(ends[:, 0], ends[:, 1], steps).reshape(-1, 3))
+
+        def with_rods(places: np.ndarray) -> np.ndarray:
+            return np.minimum(distance(places), rods.query(places, distance_upper_bound=3 * _ROD)[0] - _ROD)
+
+        found = solid_pieces(*contour(with_rods, points), points)
+    return found, cell
 
 
 def mesh_with(field: Field, points: ArrayLike, faces: int) -> Mesh:

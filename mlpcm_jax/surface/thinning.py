@@ -22,6 +22,7 @@ _GROWTH = 1.3  # From one size of voxel to the next.
 _VOXEL = 0.54  # In the units of the voxels' means.
 _GOOD_ENOUGH = 0.8  # Of the best size's fraction of flat neighbourhoods.
 _PROBES = 2000
+_STEP = 2.5  # Between units, beyond which the network has seen none.
 
 
 def groups(points: np.ndarray) -> Iterator[np.ndarray]:
@@ -65,6 +66,17 @@ def _without_dust(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.delete(points, dust, 0), np.delete(units, dust)
 
 
+def _graded(points: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Thins dense points that border on far sparser ones, whose neighbours would otherwise all lie to one side."""
+    sparse = np.flatnonzero(units > _STEP * finest(units))
+    if len(sparse) < 4 * FEWEST_POINTS:
+        return points
+    sparse = downsample(sparse, min(len(sparse), _PROBES))
+    gaps, nearest = KDTree(points[sparse]).query(points, 24)
+    wanted = (units[sparse][nearest] - 0.25 * gaps).max(1)
+    return points[np.random.default_rng(0).random(len(points)) * np.maximum(wanted, 0) ** 2 < (1.3 * units) ** 2]
+
+
 def _voxel_means(points: np.ndarray, side: float) -> np.ndarray:
     cells = ((points - points.min(0)) / side).astype(np.int64)
     _, voxel, counts = np.unique(cells @ (1 << 21 * np.arange(3)), return_inverse=True, return_counts=True)
@@ -96,8 +108,8 @@ def thinned(points: np.ndarray) -> np.ndarray:
         if ((units / finest(units)) ** 2).sum() > _MOST_WORK:
             continue
         if not found and len(choice) <= _KEPT_WHOLE:
-            return choice
+            return _graded(choice, units)
         thinnest, middle = _spread(choice, downsample(choice, _PROBES)).T
-        found.append((choice, np.mean((thinnest < 0.06) & (middle > 0.25))))
+        found.append((_graded(choice, units), np.mean((thinnest < 0.06) & (middle > 0.25))))
     best = max((flat for _, flat in found), default=0)
     return next((choice for choice, flat in found if flat >= _GOOD_ENOUGH * best), points[:0])

@@ -13,6 +13,8 @@ import mlpcm_jax as mj
 from mlpcm_jax import presets
 from mlpcm_jax.cli import main
 from mlpcm_jax.data import procedural, sources
+from mlpcm_jax.lidar import simulation
+from mlpcm_jax.lila.comparing import comparing
 from mlpcm_jax.lila.model import reconstruct
 from mlpcm_jax.lila.network import STATISTICS, Lila, PooledLayer
 from mlpcm_jax.metrics.probe import linear_svm
@@ -94,8 +96,35 @@ def test_the_unseen_drive_is_reconstructed(lila):
     clouds = np.stack([lila.preprocess(np.load(file)) for file in sorted(shared("data/lidar/val").iterdir())])
     frame = lila.frame(clouds)
     before, after = frame.apply(clouds), frame.apply(lila.reconstruct(clouds))
-    assert mj.metrics.chamfer(before, after).mean() <= 8e-5
+    assert mj.metrics.chamfer(before, after).mean() <= 3e-5
     assert mj.metrics.emd(before, after, "exact").mean() <= 0.012
+
+
+def test_the_latent_carries_the_scene(lila, random):
+    """With the latent of another place, a cloud is reconstructed far worse, and moves towards that place."""
+    sensor = simulation.SENSORS["32 beams"]
+    clouds = np.stack([lila.preprocess(simulation.scan(simulation.any_place(random), sensor, random)[0]) for _ in "ab"])
+    one, other = lila.frame(clouds).apply(clouds)
+    own, swapped = lila.reconstruct(one), lila.reconstruct(one, lila.embed(other))
+    assert mj.ops.chamfer(one, swapped) > 10 * mj.ops.chamfer(one, own)
+    assert cdist(swapped, other).min(1).mean() < cdist(own, other).min(1).mean()
+
+
+def test_the_comparing_start_returns_a_cloud_and_moves_only_what_lies_off_it(random):
+    network, points = Lila(checked(tiny_lila()).model, True), random.uniform(-0.3, 0.3, (1, 50, 3)).astype(np.float32)
+    variables = network.init(KEY, points)
+    variables["params"] = comparing(variables["params"], KEY)
+    made, moved = network.apply(variables, points, points + 0.6, method=Lila.with_strays)
+    np.testing.assert_allclose(made, points, atol=1e-3)
+    assert np.abs(moved - points - 0.6).mean() > 0.01
+
+
+def test_features_of_objects_ignore_their_heading_and_decode_to_it(random):
+    model, cloud = mj.load("lila-objects"), procedural.shape("chair", random, 1024)[:, [2, 0, 1]]
+    turned = cloud[:, [1, 0, 2]] * [-1, 1, 1]
+    np.testing.assert_allclose(model.embed(turned)[:-8], model.embed(cloud)[:-8], atol=0.02)
+    made = model.decode(model.embed(turned), model.frame(turned))
+    assert mj.ops.chamfer(made, turned) < 0.5 * mj.ops.chamfer(made, cloud)
 
 
 def test_embed_is_a_pure_function(lila, random):
