@@ -39,10 +39,10 @@ def get_config(variants: str = "ss4") -> ConfigDict:
             config.data.stretch, config.model.points = 0.1, min(points, 384)
             config.autoencoder.update(steps=2500, batch=16)
         elif config.model.skips == "ss4":
-            config.model.points = min(points, 256)
+            config.model.update(points=min(points, 256), start="comparing")
             config.made_up.update(sweeps=300, solids=300)
             config.autoencoder.update(steps=3000, batch=16, strays=0.25, paired_steps=3000)
-            config.autoencoder.update(start="comparing", stray_weight=0.3, learning_rate=3e-4)
+            config.autoencoder.update(stray_weight=0.3, learning_rate=3e-4)
         elif "latent" not in chosen:  # Flat sweeps, tumbled, fill the sphere, so that the model also suits objects.
             config.data.rotate = "any"
     return config

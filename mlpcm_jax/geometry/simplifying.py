@@ -41,7 +41,7 @@ def solid_pieces(vertices: np.ndarray, faces: np.ndarray, points: np.ndarray) ->
     (a, b, c), owner = (corners := vertices[faces.T]), piece[faces[:, 0]]
     volumes = np.bincount(owner, (a * np.cross(b, c)).sum(1), count)
     support = np.bincount(piece[KDTree(vertices, balanced_tree=False).query(points)[1]], minlength=count)
-    is_kept = (volumes > 0) & (support >= min(_FEWEST_POINTS, support.max(initial=0)))
+    is_kept = (volumes > 0) & (support >= min(_FEWEST_POINTS, int(support.max())))
     samples = vertices[np.unique(piece, return_index=True)[1]]
     for cavity in np.flatnonzero(volumes < 0):
         wall = corners[:, owner == cavity]

@@ -35,10 +35,9 @@ _MLPCM_RUN = {
     "classes.steps": 0,
     "refine.steps": 0,
 }
-_LILA_MODEL = {"symmetric": False, "filters.cell": 0.0}
+_LILA_MODEL = {"start": "random", "symmetric": False, "filters.cell": 0.0}
 _LILA_RUN = {
     **{f"model.{name}": value for name, value in _LILA_MODEL.items()},
-    "autoencoder.start": "random",
     "autoencoder.strays": 0.0,
     "made_up.sweeps": 0,
     "made_up.solids": 0,

@@ -174,7 +174,7 @@ def _fits_single_precision(cloud: np.ndarray) -> bool:
 
 def _checked_columns(columns: Mapping[str, ArrayLike], count: int) -> Columns:
     """With names and types that every format's header can hold."""
-    checked = {}
+    checked: dict[str, np.ndarray] = {}
     for given, column in columns.items():
         name, values = re.sub(r"\W+", "_", given, flags=re.ASCII).strip("_") or "column", np.asarray(column)
         require(

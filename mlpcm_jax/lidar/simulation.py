@@ -225,7 +225,7 @@ def any_sensor(random: Generator, rays: int) -> Sensor:
 
 
 def any_place(random: Generator) -> Place:
-    return PLACES[random.choice(list(PLACES), p=[0.4, 0.15, 0.15, 0.15, 0.15])](random)
+    return PLACES[str(random.choice(list(PLACES), p=[0.4, 0.15, 0.15, 0.15, 0.15]))](random)
 
 
 def nearby(place: Place, random: Generator, reach: float) -> tuple[float, float]:

@@ -24,6 +24,9 @@ class LilaConfig:
     """M: what preprocessing downsamples a sweep to."""
     skips: Literal["ss1", "ss2", "ss3", "ss4", "none"] = "ss4"
     """Which encoder features the decoder reads, as the paper names them. With "none" it reads the latent alone."""
+    start: Literal["random", "comparing"] = "random"
+    """For ss4, "comparing" starts the decoder as one that compares each point's features with the latent, and keeps
+    BatchNorm's statistics fixed, as those of a small batch shake every output."""
     symmetric: bool = False
     """For upright objects, without skips: all but 8 of the features ignore quarter turns about Z, and mirroring."""
     filters: Filters = Filters()
@@ -34,6 +37,7 @@ class LilaConfig:
 
     def __post_init__(self) -> None:
         require(self.skips == "none" or not self.symmetric, 'a symmetric model has no skips: set skips to "none"')
+        require(self.skips == "ss4" or self.start == "random", f'start must be "random" for {self.skips}')
 
     @property
     def dtype(self) -> np.dtype:
@@ -51,9 +55,6 @@ class AutoencoderConfig(StageConfig):
     paired_steps: Natural = 500
     """Steps at the start that pull each output towards its own input point. Chamfer's loss alone can settle on a map
     that covers the cloud but moves its mass, which EMD shows. The paper has none."""
-    start: Literal["random", "comparing"] = "random"
-    """For ss4, "comparing" starts the decoder as one that compares each point's features with the latent, and keeps
-    BatchNorm's statistics fixed, as those of a small batch shake every output."""
     strays: Rate = 0.0
     """Beside a cloud's own points the decoder is given this many again from elsewhere, and must move them onto the
     cloud, which only the latent describes. Without them, as in the paper, it learns to pass its skips through."""
@@ -81,10 +82,6 @@ class LilaRunConfig(RunConfig):
     def __post_init__(self) -> None:
         kind = self.data.normalization
         require(kind == "sphere", f"data.normalization must be 'sphere' for LiLa-Net, not {kind!r}")
-        require(
-            self.autoencoder.start == "random" or self.model.skips == "ss4",
-            f'autoencoder.start must be "random" for {self.model.skips}',
-        )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import functools
 import zlib
-from abc import ABC, abstractmethod
 from typing import Any
 
 import jax
@@ -43,7 +42,7 @@ def _decode(config: LilaConfig, weights: Weights, count: int, latent: Array) -> 
     return _bound(config, weights).decode(latent, {}, count)
 
 
-class SweepModel[Config: (LilaConfig, PlacesConfig)](Trained[Config], ABC):
+class SweepModel[Config: (LilaConfig, PlacesConfig)](Trained[Config]):
     """Gives a sweep 1,024 features."""
 
     description = "a LiDAR model"
@@ -61,9 +60,9 @@ class SweepModel[Config: (LilaConfig, PlacesConfig)](Trained[Config], ABC):
         """Of the weights. Latents can be compared only if their models have the same."""
         return f"{zlib.crc32(b''.join(np.asarray(x).tobytes() for x in jax.tree.leaves(self.weights))):08x}"
 
-    @abstractmethod
     def embed(self, points: ArrayLike) -> np.ndarray:
         """(..., M, 3) -> (..., 1024)."""
+        raise NotImplementedError
 
 
 class LilaModel(SweepModel[LilaConfig]):

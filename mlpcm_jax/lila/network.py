@@ -100,10 +100,9 @@ class Patches(nn.Module):
 
 class Lila(nn.Module):
     config: LilaConfig
-    fixed_statistics: bool = False
 
     def setup(self) -> None:
-        dtype, fixed = self.config.dtype, self.fixed_statistics
+        dtype, fixed = self.config.dtype, self.config.start == "comparing"
         self.encoder = [Layer(width, dtype, fixed) for width in WIDTHS[: 2 if self.config.symmetric else 3]]
         self.pool = PooledLayer(_POOLED_IN_A_POSE if self.config.symmetric else LATENT_SIZE, fixed)
         self.decoder = [Layer(width, dtype, fixed) for width in reversed(WIDTHS)]

@@ -67,7 +67,7 @@ class Places(nn.Module):
         rings = _magnitude(product(weights, jnp.cos(phases)), product(weights, jnp.sin(phases)))
         rings = (rings / rings.mean(-1, keepdims=True)).reshape(len(points), -1, _DIRECTIONS)
         turns = np.outer(np.arange(_DIRECTIONS), np.arange(_HARMONICS)).astype(np.float32) * (2 * np.pi / _DIRECTIONS)
-        features = _magnitude(product(rings, np.cos(turns)), product(rings, np.sin(turns))).reshape(len(points), -1)
+        features = _magnitude(product(rings, jnp.cos(turns)), product(rings, jnp.sin(turns))).reshape(len(points), -1)
         features = nn.BatchNorm(not self.is_mutable_collection(STATISTICS), momentum=0, use_bias=False)(features)
         return features * jax.lax.rsqrt((features**2).sum(-1, keepdims=True) + 1e-12)
 

@@ -61,22 +61,16 @@ class AutoencoderStage(NormalizedStage[LilaRunConfig]):
     name = "autoencoder"
 
     @property
-    def _compares(self) -> bool:
-        return self.config.autoencoder.start == "comparing"
-
-    @property
     def model_groups(self) -> tuple[str, ...]:
-        return ("points", "skips", "symmetric", "filters")
+        return ("points", "skips", "start", "symmetric", "filters")
 
     def init(self, frozen: Weights, points: Array, key: Array) -> Weights:
         params = Lila(self.config.model).init(key, points)["params"]
-        return {"lila": comparing(params, key) if self._compares else params}
+        return {"lila": comparing(params, key) if self.config.model.start == "comparing" else params}
 
     def forward(self, params: Weights, points: Array, key: Array) -> tuple[Any, Weights]:
         """The reconstruction, and with strays those and where they went."""
-        apply = functools.partial(
-            Lila(self.config.model, self._compares).apply, {"params": params}, points, mutable=STATISTICS
-        )
+        apply: Any = functools.partial(Lila(self.config.model).apply, {"params": params}, points, mutable=STATISTICS)
         if not (count := round(self.config.autoencoder.strays * points.shape[1])):
             made, recorded = apply()
             return (made, None, None), recorded
@@ -144,8 +138,5 @@ class LilaRecipe(Recipe[LilaRunConfig]):
         return found._replace(train=[*found.train, *more]) if more else found
 
     def finetuning_changes(self, init: Trained) -> dict[str, Any]:
-        return {
-            "model.skips": init.config.skips,
-            "model.symmetric": init.config.symmetric,
-            "autoencoder.paired_steps": 0,
-        }
+        kept = {f"model.{name}": getattr(init.config, name) for name in ("skips", "start", "symmetric")}
+        return kept | {"autoencoder.paired_steps": 0}

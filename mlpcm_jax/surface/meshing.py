@@ -61,8 +61,8 @@ def mesh_with(field: Field, points: ArrayLike, faces: int) -> Mesh:
     for group in thinning.groups(cloud):
         centre, size = group.mean(0), np.ptp(group, axis=0).max()
         if len(thin := thinning.thinned((group - centre) / size)):
-            triangles, cell = _traced(field, thin)
-            traced += [(triangles, centre, cell * size)] if len(triangles[1]) else []
+            surface, cell = _traced(field, thin)
+            traced += [(surface, centre, cell * size)] if len(surface[1]) else []
     require(traced, "the points do not lie on a surface")
 
     spare, total = faces - _FEWEST_FACES * len(traced), sum(len(each[0][1]) for each in traced)

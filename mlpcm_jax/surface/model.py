@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +28,13 @@ _FEWEST_ROWS = 2048  # Clouds are padded to this times a power of two, so few pr
 
 @functools.partial(jax.jit, static_argnums=0)
 def _encode(config: SurfaceConfig, weights: Weights, rows: Array) -> Encoding:
-    return fusion.call(config.implementation, Encoder(config).apply, {"params": weights["encoder"]}, rows)
+    apply: Any = Encoder(config).apply
+    return fusion.call(config.implementation, apply, {"params": weights["encoder"]}, rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _decode(config: SurfaceConfig, weights: Weights, encoding: Encoding, queries: Array) -> Array:
-    apply = Decoder(config).apply
+    apply: Any = Decoder(config).apply
     signed, unit, nearest = fusion.call(config.implementation, apply, {"params": weights["decoder"]}, encoding, queries)
     return jnp.maximum(signed, nearest - _REACH * unit)
 

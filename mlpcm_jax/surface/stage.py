@@ -63,8 +63,8 @@ class FieldStage(Stage[SurfaceRunConfig]):
     def loss(self, weights: Weights, inputs: Inputs) -> tuple[Array, Metrics]:
         """The error of the truncated signed distance, as a fraction of the truncation."""
         model, (rows, queries, wanted) = self.config.model, jnp.split(inputs.points, [cues.CHANNELS, -1], -1)
-        encoding = Encoder(model).apply({"params": weights["encoder"]}, rows)
-        found, unit, _ = Decoder(model).apply({"params": weights["decoder"]}, encoding, queries)
+        encoding = Encoder(model).bind({"params": weights["encoder"]})(rows)
+        found, unit, _ = Decoder(model).bind({"params": weights["decoder"]})(encoding, queries)
         found, wanted = (x * (1 / (TRUNCATION * unit)) for x in (found, wanted[..., 0]))
         # Past the truncation any value of the right sign will do, and one of the wrong sign is still pulled back.
         error = found - jnp.clip(wanted, -1, 1)

@@ -5,6 +5,7 @@ A dense cloud is averaged in voxels, which takes out noise, evens out scan lines
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -98,7 +99,7 @@ def _choices(points: np.ndarray) -> Iterator[np.ndarray]:
 
 def thinned(points: np.ndarray) -> np.ndarray:
     """(N, 3), all distinct -> (M, 3): the finest version that is affordable, and about as flat as any."""
-    found = []
+    found: list[tuple[np.ndarray, Any]] = []
     for choice in _choices(points):
         if len(choice) < (_FEWEST_VOXELS if found else FEWEST_POINTS):
             break

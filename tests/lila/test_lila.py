@@ -111,7 +111,10 @@ def test_the_latent_carries_the_scene(lila, random):
 
 
 def test_the_comparing_start_returns_a_cloud_and_moves_only_what_lies_off_it(random):
-    network, points = Lila(checked(tiny_lila()).model, True), random.uniform(-0.3, 0.3, (1, 50, 3)).astype(np.float32)
+    network, points = (
+        Lila(checked(tiny_lila(model__start="comparing")).model),
+        random.uniform(-0.3, 0.3, (1, 50, 3)).astype(np.float32),
+    )
     variables = network.init(KEY, points)
     variables["params"] = comparing(variables["params"], KEY)
     made, moved = network.apply(variables, points, points + 0.6, method=Lila.with_strays)
