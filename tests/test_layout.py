@@ -16,6 +16,7 @@ ORDER = [
     "loading presets",
     "configs",
     "mlpcm lila",
+    "surface",
     "training",
     "trained layers metrics lidar diffusion",
     "data",
