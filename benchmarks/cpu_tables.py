@@ -12,6 +12,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +21,7 @@ import numpy as np
 _ROUNDS = 3
 # It uses only what both releases have.
 _IN_A_RELEASE = """
-import json, sys
+import glob, json, os, sys
 from mlpcm_jax.cli import process
 process.tune(*["benchmark"][: process.tune.__code__.co_argcount])
 import numpy as np
@@ -29,12 +30,17 @@ import importlib
 package = "mlpcm_jax.benchmark" if importlib.util.find_spec("mlpcm_jax.benchmark") else "mlpcm_jax.cli.benchmark"
 training_rows = importlib.import_module(f"{package}.models").training_rows
 milliseconds = importlib.import_module(f"{package}.timing").milliseconds
-chairs, model = np.stack([np.load(file)[:2048] for file in sys.argv[1:]]).astype("f4"), mj.load("chair")
+from mlpcm_jax import presets
+release, config, *files = sys.argv[1:]
+if not os.path.exists(config):  # The release runs first, and both then run its own model and recipe.
+    json.dump(presets.load("compact:cpu").to_dict(), open(config, "w"))
+chairs = np.stack([np.load(file)[:2048] for file in files]).astype("f4")
+model = mj.load(glob.glob(f"{release}/mlpcm_jax/*/chair.safetensors")[0])
 rows = {f"sample({n}, steps={s})": milliseconds(model.sample, n, 0, s) for s in (4, 1) for n in (1, 32)}
 for name, kind, n in (("CD", "cd", 32), ("EMD", "lion", 6)):
     score = lambda: mj.metrics.pairwise(chairs[:n], chairs[32 : 32 + n], kind, progress=False)
     rows[f"All-pairs {name}, a pair"] = milliseconds(score) / n**2
-print(json.dumps(rows | {row.name: row.ours for row in training_rows("compact:cpu", {})}))
+print(json.dumps(rows | {row.name.rpartition(": ")[2]: row.ours for row in training_rows(config, {})}))
 """
 
 
@@ -61,12 +67,14 @@ def searches(chair_files: list[Path], sweep_files: list[Path]) -> Iterator[str]:
 
 def beside_release(chair_files: list[Path], release: Path) -> Iterator[str]:
     def run(root: Path) -> dict[str, float]:
-        command, variables = [sys.executable, "-c", _IN_A_RELEASE, *chair_files], os.environ | {"PYTHONPATH": str(root)}
+        command = [sys.executable, "-c", _IN_A_RELEASE, release.resolve(), f"{folder}/config.json", *chair_files]
+        variables = os.environ | {"PYTHONPATH": str(root)}
         return json.loads(subprocess.run(command, cwd=root, env=variables, check=True, capture_output=True).stdout)
 
-    rounds = [(run(Path(__file__).resolve().parent.parent), run(release.resolve())) for _ in range(_ROUNDS)]
+    with tempfile.TemporaryDirectory() as folder:
+        rounds = [(run(release.resolve()), run(Path(__file__).resolve().parent.parent)) for _ in range(_ROUNDS)]
     for name in rounds[0][0]:
-        ours, theirs = (min(pair[side][name] for pair in rounds) for side in range(2))
+        theirs, ours = (min(pair[side][name] for pair in rounds) for side in range(2))
         yield f"| {name} | {ours:.3g} | {theirs:.3g} | {theirs / ours:.1f} |"
 
 

@@ -1,6 +1,6 @@
 """Ground segmentation beside Patchwork++: F1 on simulated sweeps, and F1 and time on a SemanticKITTI sweep.
 
-uv run --group peers benchmarks/ground.py 000000.bin 000000.label
+uv run --with pypatchworkpp benchmarks/ground.py 000000.bin 000000.label
 """
 
 import argparse

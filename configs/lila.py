@@ -40,9 +40,9 @@ def get_config(variants: str = "ss4") -> ConfigDict:
             config.autoencoder.update(steps=2500, batch=16)
         elif config.model.skips == "ss4":
             config.model.update(points=min(points, 256), start="comparing")
-            config.made_up.update(sweeps=300, solids=300)
-            config.autoencoder.update(steps=3000, batch=16, strays=0.25, paired_steps=3000)
-            config.autoencoder.update(stray_weight=0.3, learning_rate=3e-4)
+            config.made_up.update(sweeps=200, solids=100)
+            config.autoencoder.update(steps=2000, batch=16, strays=0.5, paired_steps=2000)
+            config.autoencoder.update(stray_weight=0.3, learning_rate=1e-3)
         elif "latent" not in chosen:  # Flat sweeps, tumbled, fill the sphere, so that the model also suits objects.
             config.data.rotate = "any"
     return config

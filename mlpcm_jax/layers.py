@@ -22,6 +22,8 @@ def compute_type(precision: Precision) -> np.dtype:
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b`, with all the bits of their type on every device."""
+    if a.size == a.shape[-1] and b.ndim == 2 and a.dtype == np.float32 and cards.platform() == "cpu":
+        return (a[..., None] * b).sum(-2)  # XLA's product of one row is several times slower on some CPUs.
     return jnp.matmul(a, b, precision=exactly(a))
 
 

@@ -25,8 +25,8 @@ class LilaConfig:
     skips: Literal["ss1", "ss2", "ss3", "ss4", "none"] = "ss4"
     """Which encoder features the decoder reads, as the paper names them. With "none" it reads the latent alone."""
     start: Literal["random", "comparing"] = "random"
-    """For ss4, "comparing" starts the decoder as one that compares each point's features with the latent, and keeps
-    BatchNorm's statistics fixed, as those of a small batch shake every output."""
+    """For ss4, "comparing" starts the decoder as one that compares each point's features with the latent. Only the
+    layers after that comparison are then trained, and BatchNorm's statistics stay fixed."""
     symmetric: bool = False
     """For upright objects, without skips: all but 8 of the features ignore quarter turns about Z, and mirroring."""
     filters: Filters = Filters()
@@ -86,7 +86,7 @@ class LilaRunConfig(RunConfig):
 
 @dataclass(frozen=True)
 class PlacesConfig:
-    points: Count = 1024
+    points: Count = 768
     """Points a sweep in training."""
     input_points: Count = 2048
     """What preprocessing downsamples a sweep to."""

@@ -153,5 +153,8 @@ class Lila(nn.Module):
         hidden = latent[:, None].astype(self.config.dtype)
         for layer in self.decoder:
             hidden = layer(hidden, skips.get(layer.features))
+            if layer is self.decoder[0] and self.config.start == "comparing":
+                # Training would flatten the features that the decoder does not read, and blunt the comparison.
+                hidden = jax.lax.stop_gradient(hidden)
         made = origin + self.head(hidden.astype(jnp.float32))
         return product(made, jnp.asarray(symmetry.POSES)[pose]) if self.config.symmetric else made

@@ -15,11 +15,11 @@ STAGES = ("field",)
 class SurfaceConfig:
     points: Count = 768
     """Points of a patch in training, and as many queries."""
-    width: Count = 64
+    width: Count = 96
     """Features of a point."""
-    edge_width: Count = 32
+    edge_width: Count = 48
     """Features of an edge between points."""
-    strides: tuple[Count, ...] = (1, 4, 16, 4, 1, 1)
+    strides: tuple[Count, ...] = (1, 1, 4, 16, 4, 1, 1)
     """For each layer, a point's neighbours are among every so many points, which sets how far it sees."""
     neighbours: Count = 12
     """Edges into each point, and into each query."""
@@ -34,9 +34,9 @@ class SurfaceConfig:
 
 @dataclass(frozen=True)
 class FieldConfig(StageConfig):
-    steps: Count = 60_000
+    steps: Count = 12_000
     learning_rate: Positive = 4e-3
-    batch: Count = 4
+    batch: Count = 32
 
 
 @dataclass(frozen=True)

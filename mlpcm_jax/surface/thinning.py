@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
 from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.surface import cues
@@ -23,6 +24,8 @@ _GROWTH = 1.3  # From one size of voxel to the next.
 _VOXEL = 0.54  # In the units of the voxels' means.
 _GOOD_ENOUGH = 0.8  # Of the best size's fraction of flat neighbourhoods.
 _PROBES = 2000
+_SPARSE_PROBES = 300
+_SLOPE = 0.15  # At which units may shrink along the surface.
 _STEP = 2.5  # Between units, beyond which the network has seen none.
 
 
@@ -69,13 +72,17 @@ def _without_dust(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _graded(points: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Thins dense points that border on far sparser ones, whose neighbours would otherwise all lie to one side."""
-    sparse = np.flatnonzero(units > _STEP * finest(units))
+    sparse, random = np.flatnonzero(units > _STEP * finest(units)), np.random.default_rng(0)
     if len(sparse) < 4 * FEWEST_POINTS:
         return points
-    sparse = downsample(sparse, min(len(sparse), _PROBES))
-    gaps, nearest = KDTree(points[sparse]).query(points, 24)
-    wanted = (units[sparse][nearest] - 0.25 * gaps).max(1)
-    return points[np.random.default_rng(0).random(len(points)) * np.maximum(wanted, 0) ** 2 < (1.3 * units) ** 2]
+    for _ in range(3):  # The sparse side shows its true unit only once the dense one has drawn back.
+        probes = downsample(sparse, min(len(sparse), _SPARSE_PROBES))
+        wanted = np.maximum((units[probes] - _SLOPE * cdist(points, points[probes])).max(1), 0)
+        is_kept = random.random(len(points)) * wanted**2 < units**2
+        is_kept[sparse] = True
+        points, sparse = points[is_kept], (np.cumsum(is_kept) - 1)[sparse]
+        units = cues.units(points)
+    return points
 
 
 def _voxel_means(points: np.ndarray, side: float) -> np.ndarray:

@@ -74,7 +74,7 @@ def test_sample_writes_what_the_api_returns_and_overwrites_nothing(tmp_path, mon
         ("mesh missing.ply", "missing.ply"),
         ("view missing.ply", "missing.ply"),
         ("reconstruct nowhere", "nowhere does not exist"),
-        ("embed nowhere --model=chair", "this needs a LiDAR autoencoder"),
+        ("embed nowhere --model=chair", "this needs a LiDAR model"),
         ("export program --steps=9", "from 1 to 8"),
         ("train --config=lila:ss5 --workdir=run", "not 'ss5'"),
         ("sample --model=hf://nobody", "must have the form"),

@@ -84,11 +84,11 @@ def test_the_folded_pooling_has_the_plain_gradient(random):
 def test_the_latent_is_multiplied_once_a_cloud(lila):
     products = [
         line
-        for line in reconstruct.lower(lila.config, lila.weights, jnp.zeros((1, 777, 3))).as_text().splitlines()
+        for line in reconstruct.lower(lila.config, lila.weights, jnp.zeros((2, 777, 3))).as_text().splitlines()
         if "dot_general" in line
     ]
     inputs = [line.split("->")[0] for line in products]
-    assert any("<1x1x1024x" in text for text in inputs)
+    assert any("<2x1x1024x" in text for text in inputs)
     assert not any("777x1024x" in text or "777x1280x" in text for text in inputs)
 
 
@@ -119,7 +119,7 @@ def test_the_comparing_start_returns_a_cloud_and_moves_only_what_lies_off_it(ran
     variables["params"] = comparing(variables["params"], KEY)
     made, moved = network.apply(variables, points, points + 0.6, method=Lila.with_strays)
     np.testing.assert_allclose(made, points, atol=1e-3)
-    assert np.abs(moved - points - 0.6).mean() > 0.01
+    assert np.abs(moved - points - 0.6).mean() > 10 * np.abs(made - points).mean() + 1e-3
 
 
 def test_features_of_objects_ignore_their_heading_and_decode_to_it(random):

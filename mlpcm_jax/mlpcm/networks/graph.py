@@ -21,6 +21,7 @@ from mlpcm_jax.mlpcm.networks.layers import SpatialAttention
 
 _AREA = 50.0  # Of a typical shape, so that N points lie about √(_AREA / N) apart.
 _CROSS_NEIGHBOURS = 4  # Edges into a point from a coarser level, the super-points or the coarse cloud.
+VECTOR_GAIN = 0.25  # Of the shape code and the condition, beside the time.
 _HEAD_SIZE = 32
 _DECODER_WIDTH = 32
 _DECODER_NEIGHBOURS = 16
@@ -84,7 +85,7 @@ class GraphUNet(nn.Module):
         alpha, sigma = schedule.scales(time, noisy)
         noise_level = fourier(jnp.log(sigma + 0.01) / 2 + 1, 3).astype(dtype)
         embedding = silu(Linear(config.condition_width)(noise_level, 0.5 * alpha))
-        embedding = silu(Linear(config.condition_width)(embedding, _scaled(context.vector, 0.25)))
+        embedding = silu(Linear(config.condition_width)(embedding, _scaled(context.vector, VECTOR_GAIN)))
 
         block, numbers = nn.remat(GraphLayer) if model.remat else GraphLayer, itertools.count()
 
