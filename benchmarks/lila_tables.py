@@ -47,6 +47,17 @@ def errors(clouds: np.ndarray, made: np.ndarray) -> str:
     return f"{mj.metrics.chamfer(clouds, made).mean():.2e} | {mj.metrics.emd(clouds, made, 'exact').mean():.4f}"
 
 
+def shipped(flags: argparse.Namespace) -> Iterator[str]:
+    """The shipped `lila` on the validation sweeps, or on all of a folder without splits."""
+    model = mj.load("lila")
+    sweeps = sources.read_set(flags.data, "validation")[: flags.sweeps]
+    clouds = np.stack([model.preprocess(sweep) for sweep in sweeps])
+    clouds = model.frame(clouds).apply(clouds)
+    swapped = model.reconstruct(clouds, np.roll(model.embed(clouds), len(clouds) // 2, 0))
+    yield "CD | EMD | CD with another sweep's latent"
+    yield f"{errors(clouds, model.reconstruct(clouds))} | {mj.metrics.chamfer(clouds, swapped).mean():.2e}"
+
+
 def skips(flags: argparse.Namespace) -> Iterator[str]:
     """Tables I and II: each variant's size, time and errors, with its own latent and with one from N(0, I)."""
     yield "Variant | Parameters | ms | CD | EMD | CD, random latent | EMD, random latent"
@@ -84,7 +95,7 @@ def shares(flags: argparse.Namespace) -> Iterator[str]:
 
 
 def svm(flags: argparse.Namespace) -> Iterator[str]:
-    """Table VI, on a ModelNet40 folder: an untrained encoder, the shipped one, and one trained on its train split."""
+    """Table VI, on a ModelNet40 folder: an untrained encoder, and the shipped ones."""
     yield "Encoder | ModelNet10 | ModelNet40 | ModelNet40, held-out training shapes"
     files, how = layouts.scan(Path(flags.data)), Reading(mesh_points=2048)
     sets = [list(read_files([file for file in files if file.split == name], how, [])) for name in ("train", "test")]
@@ -94,9 +105,9 @@ def svm(flags: argparse.Namespace) -> Iterator[str]:
     ten = [np.isin(names, MODELNET10) for names in labels]
     still = {"autoencoder__steps": 1, "autoencoder__learning_rate": 1e-30}  # Only BatchNorm's statistics are measured.
     models = {
-        "untrained": train(flags, "latent,objects", "untrained", **still),
+        "untrained": train(flags, "latent,objects", "untrained", model__symmetric=False, model__points=256, **still),
         "lila": mj.load("lila"),
-        "latent,objects": train(flags, "latent,objects"),
+        "lila-objects": mj.load("lila-objects"),
     }
     for name, model in models.items():
         seen, test = map(model.embed, clouds)
@@ -106,7 +117,7 @@ def svm(flags: argparse.Namespace) -> Iterator[str]:
 
 
 def main() -> None:
-    experiments = {function.__name__: function for function in (skips, sizes, shares, svm)}
+    experiments = {function.__name__: function for function in (shipped, skips, sizes, shares, svm)}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("experiment", choices=experiments, help=" ".join(f"{name}: {f.__doc__}" for name, f in experiments.items()))

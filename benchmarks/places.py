@@ -1,4 +1,7 @@
-"""How often a sweep finds its place, by `lila-places` and by a histogram of range and height."""
+"""How often a sweep finds its place, by `lila-places` and by a histogram of range and height.
+
+In brackets is the same for the places that are not corridors.
+"""
 
 import argparse
 from collections.abc import Iterator
@@ -11,7 +14,8 @@ import mlpcm_jax as mj
 from mlpcm_jax.data.sources import read_set
 from mlpcm_jax.lidar import simulation
 
-PLACES = 100
+KINDS = ["street"] * 40 + [kind for kind in ("ramp", "hillside", "garage", "corridor") for _ in range(15)]
+_NO_CORRIDORS = slice(85)
 # Training has sensors of at most 64 beams, that see at most 35° down.
 SENSORS = {name: simulation.SENSORS[name] for name in ("16 beams", "looking up")}
 SENSORS["128 beams, ±45°"] = simulation.Sensor(128, -45, 45, 1.2, 32_768)
@@ -26,7 +30,7 @@ def histogram(sweep: np.ndarray) -> np.ndarray:
 def trials(folder: str) -> Iterator[tuple[str, list[np.ndarray], list[np.ndarray]]]:
     """Known sweeps, and a later one of each place."""
     random = np.random.default_rng(2027)
-    places, scans = [simulation.any_place(random) for _ in range(PLACES)], {}
+    places, scans = [simulation.PLACES[kind](random) for kind in KINDS], {}
     for name, sensor in SENSORS.items():
         scans[name] = [
             [
@@ -56,7 +60,8 @@ def main() -> None:
         cells = []
         for features in (lambda sweep: model.embed(model.preprocess(sweep)), histogram):
             known, asked = ([features(sweep) for sweep in each] for each in sets)
-            cells.append(f"{np.mean(cdist(asked, known).argmin(1) == np.arange(len(known))):.0%}")
+            found = cdist(asked, known).argmin(1) == np.arange(len(known))
+            cells.append(f"{found.mean():.0%} ({found[_NO_CORRIDORS].mean():.0%})")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -5,7 +5,10 @@
 - `ss1` to `ss4` choose the skips (default `ss4`), and `latent` a decoder that reads the latent alone.
 - A number is M, the points a cloud (default 2048; the paper also has 8192 and 20000).
 - `objects` is for shapes such as ModelNet's: no filters, and no drives.
-- `cpu` is a short recipe for a CPU. The shipped `lila` is `lila:cpu`, and `lila-objects` is `lila:cpu,latent,objects`.
+- `comparing` makes ss4 read its latent, and adds simulated sweeps and solids to the data.
+- `cpu` is a short recipe for a CPU.
+
+The shipped `lila` is `lila:cpu,comparing`, and `lila-objects` is `lila:cpu,latent,objects`.
 """
 
 from ml_collections import ConfigDict
@@ -18,8 +21,10 @@ _SKIPS = {"ss1": "ss1", "ss2": "ss2", "ss3": "ss3", "ss4": "ss4", "latent": "non
 
 def get_config(variants: str = "ss4") -> ConfigDict:
     chosen = variants.split(",")
-    if unknown := [name for name in chosen if not (name.isdigit() or name in (*_SKIPS, "objects", "cpu"))]:
-        raise ValueError(f"lila takes {', '.join(_SKIPS)}, objects, cpu or a number of points, not {unknown[0]!r}")
+    if unknown := [name for name in chosen if not (name.isdigit() or name in (*_SKIPS, "objects", "comparing", "cpu"))]:
+        raise ValueError(
+            f"lila takes {', '.join(_SKIPS)}, objects, comparing, cpu or a number of points, not {unknown[0]!r}"
+        )
     points = next((int(name) for name in chosen if name.isdigit()), 2048)
     config = base.of(LilaRunConfig(), f"lila:{variants}")
     config.model.update(points=points, input_points=points)
@@ -38,11 +43,13 @@ def get_config(variants: str = "ss4") -> ConfigDict:
         if "objects" in chosen:
             config.data.stretch, config.model.points = 0.1, min(points, 384)
             config.autoencoder.update(steps=2500, batch=16)
-        elif config.model.skips == "ss4":
-            config.model.update(points=min(points, 256), start="comparing")
-            config.made_up.update(sweeps=200, solids=100)
-            config.autoencoder.update(steps=2000, batch=16, strays=0.5, paired_steps=2000)
-            config.autoencoder.update(stray_weight=0.3, learning_rate=1e-3)
         elif "latent" not in chosen:  # Flat sweeps, tumbled, fill the sphere, so that the model also suits objects.
             config.data.rotate = "any"
+    if "comparing" in chosen:
+        config.model.start, config.data.rotate = "comparing", "z"
+        config.made_up.update(sweeps=200, solids=100)
+        config.autoencoder.update(strays=0.5, stray_weight=0.3, paired_steps=config.autoencoder.steps, squared=False)
+        if "cpu" in chosen:
+            config.model.points = min(points, 256)
+            config.autoencoder.update(batch=16, learning_rate=1e-3)
     return config

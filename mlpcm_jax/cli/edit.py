@@ -6,6 +6,8 @@ from pathlib import Path
 
 from mlpcm_jax.cli import model_flags, output
 from mlpcm_jax.io.points import read_shape
+from mlpcm_jax.runtime import limits
+from mlpcm_jax.runtime.checks import whole_number
 
 _EDITS = {
     "vary": "make shapes like the one given",
@@ -35,6 +37,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
             add("--points", type=int, default=20_000, help="how many in all (default: %(default)s)")
         output.add_flags(edit, "edits")
     flags = parser.parse_args(arguments)
+    for name, most in (("count", limits.EDITED_SHAPES), ("points", limits.SHAPE_POINTS)):  # Before the slow search.
+        whole_number(f"--{name}", getattr(flags, name, 1), 1, most)
 
     given = [read_shape(file) for file in flags.files]
     model = model_flags.generator(flags)

@@ -74,7 +74,9 @@ def _contents(path: Path, options: Options) -> Contents:
 
 def _floats(points: np.ndarray) -> np.ndarray:
     """As float32, unless that would round them."""
-    return np.ascontiguousarray(points, np.result_type(points.dtype, np.float32).newbyteorder("="))
+    kind = np.result_type(points.dtype, np.float32).newbyteorder("=")
+    # NumPy copies the first columns of a wider table several times as fast one by one.
+    return points.astype(kind, copy=False) if points.flags.c_contiguous else np.stack(tuple(points.T), 1, dtype=kind)
 
 
 def _usable(points: np.ndarray, path: Path, min_range: float) -> np.ndarray:

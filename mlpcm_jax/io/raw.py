@@ -9,7 +9,7 @@ from mlpcm_jax.io.contents import Contents, Options, numbered
 from mlpcm_jax.runtime.checks import require
 
 _WIDTHS = range(3, 17)
-_JUDGED_VALUES = 60_000
+_JUDGED_VALUES = 4000
 
 
 def _period(values: np.ndarray) -> int | None:
@@ -39,7 +39,10 @@ def read_bin(path: Path, options: Options) -> Contents:
         if size % (4 * columns):
             return False
         rows = values.reshape(-1, columns)
-        return not (rows[:, 3] < 0).any() and not (np.isfinite(rows[:, :3]) & (np.abs(rows[:, :3]) > 1e7)).any()
+        is_small = values.min() >= -1e7 and values.max() <= 1e7  # Which spares the slower look at the coordinates.
+        return not (rows[:, 3] < 0).any() and (
+            is_small or not (np.abs(rows[:, :3][np.isfinite(rows[:, :3])]) > 1e7).any()
+        )
 
     columns = options.bin_columns
     if not columns:

@@ -86,7 +86,7 @@ class LilaRunConfig(RunConfig):
 
 @dataclass(frozen=True)
 class PlacesConfig:
-    points: Count = 768
+    points: Count = 1024
     """Points a sweep in training."""
     input_points: Count = 2048
     """What preprocessing downsamples a sweep to."""

@@ -27,7 +27,6 @@ from mlpcm_jax.runtime.checks import checked_clouds
 _RINGS = ((np.arange(16) + 1.2) / 22 * (1 + (np.arange(16) / 15) ** 2)).astype(np.float32)  # Radians a metre.
 _DIRECTIONS = 96  # Over half a turn, as the other half mirrors it. Fewer would alias the outer rings.
 _HARMONICS = 16
-_ZOOM = 3.5  # Of the rings, for half of the channels.
 _CHANNELS = LATENT_SIZE // (len(_RINGS) * _HARMONICS)
 _NEAR = (0.5, 2.0)  # Metres along the ground, within which points are each other's surroundings.
 
@@ -63,18 +62,13 @@ class Places(nn.Module):
         # Directions count from the sweep's own long axis, so a turn does not even change where the rings are sampled.
         axis = jnp.arctan2(2 * (x * y).mean(1), (x * x - y * y).mean(1)) / 2
         angles = axis[:, None, None] + np.arange(_DIRECTIONS, dtype=np.float32) * (np.pi / _DIRECTIONS)
-        along = x[..., None] * jnp.cos(angles) + y[..., None] * jnp.sin(angles)
-        scales = []
-        for channels, zoom in zip(jnp.split(weights, 2, 1), (1, _ZOOM), strict=True):
-            phases = (along[:, :, None] * (zoom * _RINGS[:, None])).reshape(*x.shape, -1)
-            scales.append(_magnitude(product(channels, jnp.cos(phases)), product(channels, jnp.sin(phases))))
-        rings = jnp.concatenate(scales, 1)
+        phases = (x[..., None] * jnp.cos(angles) + y[..., None] * jnp.sin(angles))[:, :, None] * _RINGS[:, None]
+        phases = phases.reshape(*x.shape, -1)
+        rings = _magnitude(product(weights, jnp.cos(phases)), product(weights, jnp.sin(phases)))
         rings = (rings / rings.mean(-1, keepdims=True)).reshape(len(points), -1, _DIRECTIONS)
         turns = np.outer(np.arange(_DIRECTIONS), np.arange(_HARMONICS)).astype(np.float32) * (2 * np.pi / _DIRECTIONS)
         features = _magnitude(product(rings, jnp.cos(turns)), product(rings, jnp.sin(turns))).reshape(len(points), -1)
         features = nn.BatchNorm(not self.is_mutable_collection(STATISTICS), momentum=0, use_bias=False)(features)
-        # The fine rings tell corridors apart, and are mostly noise out of doors, so the sweep chooses.
-        features *= jnp.repeat(nn.softplus(Linear(_CHANNELS, zero=True)(hidden.mean(1))), LATENT_SIZE // _CHANNELS, -1)
         return features * jax.lax.rsqrt((features**2).sum(-1, keepdims=True) + 1e-12)
 
 

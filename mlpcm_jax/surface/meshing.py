@@ -13,6 +13,7 @@ from mlpcm_jax.runtime import limits
 from mlpcm_jax.runtime.checks import require, whole_number
 from mlpcm_jax.surface import cues, thinning
 from mlpcm_jax.surface.bridging import bridges
+from mlpcm_jax.surface.enclosure import enclosure
 
 Field = Callable[[np.ndarray], Callable[[np.ndarray], np.ndarray]]
 
@@ -33,7 +34,15 @@ def _traced(field: Field, points: np.ndarray) -> tuple[Triangles, float]:
     rows = cues.rows(np.random.default_rng(0).permutation(points))
     cell = _CELL * thinning.finest(rows[:, 3])
     rows[:, :4] /= cell
-    distance, points = field(rows), rows[:, :3]
+    learned, points, is_enclosed = field(rows), rows[:, :3], enclosure(rows[:, :3], rows[:, 3])
+
+    def distance(places: np.ndarray) -> np.ndarray:
+        """Out of the network's reach, a place is inside if the cloud encloses it."""
+        signed, beyond = learned(places)
+        found, far = np.maximum(signed, beyond), np.flatnonzero(beyond >= 0)
+        found[far[is_enclosed(places[far])]] = -1
+        return found
+
     found = solid_pieces(*contour(distance, points), points)
     if len(ends := bridges(*found, points, rows[:, 3])):
         steps = int(2 * np.linalg.norm(ends[:, 1] - ends[:, 0], axis=1).max()) + 2
@@ -47,7 +56,7 @@ def _traced(field: Field, points: np.ndarray) -> tuple[Triangles, float]:
 
 
 def mesh_with(field: Field, points: ArrayLike, faces: int) -> Mesh:
-    """`field` takes a cloud's cues to its signed distance."""
+    """`field` is `SurfaceModel.field`."""
     cloud = np.asarray(points, np.float64)
     require(cloud.ndim == 2 and cloud.shape[1] == 3, f"points must have shape (N, 3), not {cloud.shape}")
     require(np.isfinite(cloud).all(), "points has values that are not finite")

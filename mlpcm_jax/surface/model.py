@@ -22,7 +22,7 @@ from mlpcm_jax.surface.meshing import mesh_with
 from mlpcm_jax.surface.network import Decoder, Encoder, Encoding
 from mlpcm_jax.trained import SHIPPED, Trained
 
-_REACH = 1.0  # In units. Farther from every point the network knows nothing, and the place counts as outside.
+_REACH = 1.0  # In units. Farther from every point the network knows nothing.
 _FEWEST_ROWS = 2048  # Clouds are padded to this times a power of two, so few programs are compiled.
 
 
@@ -36,7 +36,7 @@ def _encode(config: SurfaceConfig, weights: Weights, rows: Array) -> Encoding:
 def _decode(config: SurfaceConfig, weights: Weights, encoding: Encoding, queries: Array) -> Array:
     apply: Any = Decoder(config).apply
     signed, unit, nearest = fusion.call(config.implementation, apply, {"params": weights["decoder"]}, encoding, queries)
-    return jnp.maximum(signed, nearest - _REACH * unit)
+    return jnp.stack([signed[0], (nearest - _REACH * unit)[0]])
 
 
 class SurfaceModel(Trained[SurfaceConfig]):
@@ -52,7 +52,10 @@ class SurfaceModel(Trained[SurfaceConfig]):
         return mesh_with(self.field, points, faces)
 
     def field(self, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """For the cues (N, ·) of a shuffled cloud: what takes places (Q, 3) to their signed distances (Q,)."""
+        """For the cues (N, ·) of a shuffled cloud: what takes places (Q, 3) to (2, Q).
+
+        Those are the signed distances, and how far the places lie beyond the network's reach.
+        """
         count = max(_FEWEST_ROWS, 1 << (len(rows) - 1).bit_length())
         encoding = _encode(self.config, self.weights, cues.padded(rows, count)[None])
         at_once = count // 2
@@ -60,7 +63,7 @@ class SurfaceModel(Trained[SurfaceConfig]):
         def distances(queries: np.ndarray) -> np.ndarray:
             parts = np.resize(queries.astype(np.float32), (-(-len(queries) // at_once), 1, at_once, 3))
             found = [_decode(self.config, self.weights, encoding, part) for part in parts]
-            return np.concatenate(found, 1)[0, : len(queries)]
+            return np.concatenate(found, 1)[:, : len(queries)]
 
         return distances
 

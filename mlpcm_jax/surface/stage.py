@@ -78,7 +78,7 @@ class FieldStage(Stage[SurfaceRunConfig]):
     def validate(self, model: SurfaceModel, unseen: np.ndarray) -> Report:
         wrong = []
         for rows, queries in map(examples.example, range(_SHOWN)):
-            wrong.append(np.mean(model.field(rows)(queries[:, 0, :3]) * queries[:, 0, 3] < 0))
+            wrong.append(np.mean(model.field(rows)(queries[:, 0, :3])[0] * queries[:, 0, 3] < 0))
         pictures = {"points": list(unseen[:SHAPES_SHOWN])}
         with contextlib.suppress(ValueError):  # An untrained network may find no surface.
             pictures["meshes"] = [model.mesh(cloud).corners() for cloud in pictures["points"]]

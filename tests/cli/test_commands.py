@@ -57,6 +57,7 @@ def test_sample_writes_what_the_api_returns_and_overwrites_nothing(tmp_path, mon
     ("line", "message"),
     [
         ("train --config=smoke --config.vae.stepz=1 --workdir=run", "did you mean config.vae.steps"),
+        ("edit vary nowhere.ply --count=1000000000", "--count must be a whole number from 1 to 10,000"),
         ("train --config=compact --workdir=run", "set --config.data.path"),
         ("train --config=compact --config.data.path=nowhere --workdir=run", "nowhere"),
         ("train --config=configs/none.py --workdir=run", "neither a config file nor a preset"),
