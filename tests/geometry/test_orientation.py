@@ -39,6 +39,7 @@ def test_training_says_at_once_that_shapes_face_different_ways(random, tmp_path)
         ) == said
 
 
+@pytest.mark.thorough
 def test_a_model_knows_its_up_axis_each_class_s_size_and_a_shape_s_class(random, tmp_path):
     for kind, size in (("chair", 3), ("lamp", 70)):
         (tmp_path / "shapes" / kind).mkdir(parents=True)

@@ -118,6 +118,7 @@ def test_encoding_is_a_pure_function(custom, kind, random):
     assert np.median(gradient) == pytest.approx(1, abs=0.05)  # The VAE is nearly the identity.
 
 
+@pytest.mark.thorough
 def test_fine_tuning_starts_every_network_from_the_model_in_the_new_data_s_frame(custom, tmp_path, random):
     for i in range(6):
         mj.io.write_points(tmp_path / f"shapes/{i}.npy", 1000 * procedural.shape("table", random, 300) + 5000)

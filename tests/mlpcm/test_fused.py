@@ -23,6 +23,7 @@ def test_the_shipped_chair_samples_as_it_does_in_plain_xla():
     assert np.quantile(np.abs(chair.sample(2, steps=1) - plain.sample(2, steps=1)), 0.99) < 1e-5
 
 
+@pytest.mark.thorough
 def test_the_priors_gradient_is_that_of_plain_xla(random):
     changes = {
         "model__latents__super_points": (16,),

@@ -17,6 +17,7 @@ from mlpcm_jax.training.packing import unpacked
 from mlpcm_jax.training.step import initial_state, train_step
 
 
+@pytest.mark.thorough
 def test_the_point_voxel_network_learns(tmp_path):
     config = tiny_config(prior__steps=150, prior__learning_rate=3e-3, report__log_every=50, data__classes="lamp")
     config.model.latents.update(code_size=0, extra_channels=0)
@@ -110,6 +111,7 @@ def test_the_kl_weight_rises_linearly_and_weighs_the_divergences(tmp_path):
     np.testing.assert_allclose(loss, wanted, rtol=1e-5)
 
 
+@pytest.mark.thorough
 def test_refining_brings_one_step_samples_to_the_teacher_s(tmp_path, random):
     """Every shape is a sphere. An undistilled student's one step is their mean, a dot, which `refine` must mend."""
     rays = random.normal(size=(16, 256, 3))

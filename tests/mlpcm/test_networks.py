@@ -145,6 +145,7 @@ def test_the_distillation_step_lowers_onto_the_kernels(platform, call):
         assert traced.lower(lowering_platforms=(platform,)).as_text().count(call) >= 3
 
 
+@pytest.mark.thorough
 def test_remat_changes_no_parameter_or_gradient(start):
     noisy, upper, time = start[1].points, Context(start[1].upper), jnp.array([10.0, 500.0])
     networks = [PointDenoiser(whole_model(model__remat=remat)) for remat in (False, True)]

@@ -83,6 +83,7 @@ def test_two_hosts_survive_a_signal_and_a_kill_and_agree_with_one(start, tmp_pat
     assert f"resuming after step {STEPS}" in finish(start(more))[0]  # Four devices wrote it, and one reads it.
 
 
+@pytest.mark.thorough
 def test_a_second_run_a_full_disk_and_ctrl_c_harm_nothing(start, tmp_path):
     command = [*soak.command(tmp_path), "--stage=vae"]
     first = start(command)
