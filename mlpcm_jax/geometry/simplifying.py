@@ -1,5 +1,7 @@
 """Closed meshes with less in them: no cavities, no crumbs, and no more faces than a budget."""
 
+import itertools
+
 import fast_simplification
 import manifold3d
 import numpy as np
@@ -13,6 +15,9 @@ Triangles = tuple[np.ndarray, np.ndarray]
 """Vertices (V, 3) and faces (F, 3)."""
 
 _FEWEST_POINTS = 12  # That a piece must be nearest to.
+_ROD = 1.8  # The radius of one that joins two pieces.
+_MOST_JOINED = 40
+_ATTEMPTS = 10
 _AGGRESSIVENESS = 5.0  # Lower collapses edges more nearly in the order of their error, and takes longer.
 
 
@@ -50,11 +55,34 @@ def solid_pieces(vertices: np.ndarray, faces: np.ndarray, points: np.ndarray) ->
     return _only(vertices, faces[is_kept[owner]])
 
 
-def _manifold(vertices: np.ndarray, faces: np.ndarray) -> Triangles:
+def _triangles(solid: manifold3d.Manifold) -> Triangles:
+    made = solid.to_mesh64()
+    return np.array(made.vert_properties), made.tri_verts.astype(np.int64)
+
+
+def _rods(vertices: np.ndarray, faces: np.ndarray, widest: float) -> list[manifold3d.Manifold]:
+    """Across the shortest gaps that join the pieces, of those up to `widest`."""
+    count, piece = pieces(vertices, faces)
+    if not 1 < count <= _MOST_JOINED:
+        return []
+    trees = [KDTree(vertices[piece == i]) for i in range(count)]
+    gaps, ends = np.zeros((count, count)), {}
+    for i, j in itertools.combinations(np.argsort(np.bincount(piece)).tolist(), 2):
+        lengths, nearest = trees[j].query(trees[i].data, distance_upper_bound=widest)
+        if lengths[best := lengths.argmin()] < np.inf:
+            gaps[i, j], ends[i, j] = lengths[best] + 1, np.stack([trees[i].data[best], trees[j].data[nearest[best]]])
+    octahedron = _ROD * np.vstack([np.eye(3), -np.eye(3)])
+    chosen = zip(*csgraph.minimum_spanning_tree(gaps).nonzero(), strict=True)
+    return [manifold3d.Manifold.hull_points((ends[pair][:, None] + octahedron).reshape(-1, 3)) for pair in chosen]
+
+
+def _mended(vertices: np.ndarray, faces: np.ndarray, widest: float) -> Triangles:
     """Collapses leave a mesh closed, but may pinch it. Manifold parts the sheets that meet in an edge or a vertex."""
-    made = manifold3d.Manifold(manifold3d.Mesh64(np.array(vertices, order="C"), faces.astype(np.uint64))).to_mesh64()
-    vertices, faces = np.array(made.vert_properties), made.tri_verts.astype(np.int64)
-    # Their copies of a vertex still coincide, and a reader would merge them again. Each moves towards its own faces.
+    solid = manifold3d.Manifold(manifold3d.Mesh64(np.array(vertices, order="C"), faces.astype(np.uint64)))
+    if rods := _rods(*_triangles(solid), widest):
+        solid = manifold3d.Manifold.batch_boolean([solid, *rods], manifold3d.OpType.Add)
+    vertices, faces = _triangles(solid)
+    # The sheets' copies of a vertex still coincide, and a reader would merge them. Each moves towards its faces.
     is_twin = np.zeros(len(vertices), bool)
     is_twin[KDTree(vertices).query_pairs(0.01, output_type="ndarray")] = True
     pulls = np.zeros_like(vertices)
@@ -63,14 +91,21 @@ def _manifold(vertices: np.ndarray, faces: np.ndarray) -> Triangles:
     return vertices + is_twin[:, None] * 0.03 * pulls / np.linalg.norm(pulls, axis=1, keepdims=True), faces
 
 
-def simplified(vertices: np.ndarray, faces: np.ndarray, budget: int) -> Triangles:
-    """At most `budget` faces, by quadric error (Garland and Heckbert, 1997). Given edges are about 1 long."""
-    target, aggressiveness = budget, _AGGRESSIVENESS
-    while len(faces) > budget:
-        require(aggressiveness < 14, f"this shape cannot be closed with {budget:,} faces; allow {len(faces):,}")
-        vertices, faces = _manifold(
-            *fast_simplification.simplify(vertices, faces, target_count=target, agg=aggressiveness)
-        )
-        target, aggressiveness = min(target - 2, round(0.99 * target)), aggressiveness + 1
-    require(len(faces) > 0, f"nothing is left of this shape in {budget:,} faces; allow more")
-    return vertices, faces
+def simplified(vertices: np.ndarray, faces: np.ndarray, budget: int, widest: float) -> Triangles:
+    """At most `budget` faces, by quadric error (Garland and Heckbert, 1997). Given edges are about 1 long.
+
+    Pieces that are at most `widest` apart are joined by rods, as where a thin leg has lost a few points.
+    """
+    target = round(0.98 * budget)
+    for attempt in range(_ATTEMPTS):
+        if len(faces) > target:
+            vertices, faces = fast_simplification.simplify(
+                vertices, faces, target_count=target, agg=_AGGRESSIVENESS + attempt
+            )
+        before = len(faces)
+        vertices, faces = _mended(vertices, faces, widest if attempt < _ATTEMPTS // 2 else 0)
+        require(len(faces) > 0, f"nothing is left of this shape in {budget:,} faces; allow more")
+        if len(faces) <= budget:
+            return vertices, faces
+        target = max(budget // 2, target - max(2, len(faces) - before))
+    raise ValueError(f"this shape cannot be closed with {budget:,} faces; allow {len(faces):,}")

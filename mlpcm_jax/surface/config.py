@@ -15,11 +15,11 @@ STAGES = ("field",)
 class SurfaceConfig:
     points: Count = 768
     """Points of a patch in training, and as many queries."""
-    width: Count = 96
+    width: Count = 64
     """Features of a point."""
-    edge_width: Count = 48
+    edge_width: Count = 32
     """Features of an edge between points."""
-    strides: tuple[Count, ...] = (1, 1, 4, 16, 4, 1, 1)
+    strides: tuple[Count, ...] = (1, 4, 16, 4, 1, 1)
     """For each layer, a point's neighbours are among every so many points, which sets how far it sees."""
     neighbours: Count = 12
     """Edges into each point, and into each query."""
@@ -34,14 +34,14 @@ class SurfaceConfig:
 
 @dataclass(frozen=True)
 class FieldConfig(StageConfig):
-    steps: Count = 12_000
+    steps: Count = 26_000
     learning_rate: Positive = 4e-3
-    batch: Count = 32
+    batch: Count = 4
 
 
 @dataclass(frozen=True)
 class SurfaceRunConfig(RunConfig):
-    data: DataConfig = DataConfig(path="builtin", builtin_shapes=12_000, rotate="any", up="y")
+    data: DataConfig = DataConfig(path="builtin", builtin_shapes=6000, rotate="any", up="y")
     model: SurfaceConfig = SurfaceConfig()
     field: FieldConfig = FieldConfig()
 

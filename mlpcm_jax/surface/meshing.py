@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.spatial import KDTree
 
 from mlpcm_jax.geometry.contouring import contour
 from mlpcm_jax.geometry.mesh import Mesh
@@ -12,13 +11,12 @@ from mlpcm_jax.geometry.simplifying import Triangles, simplified, solid_pieces
 from mlpcm_jax.runtime import limits
 from mlpcm_jax.runtime.checks import require, whole_number
 from mlpcm_jax.surface import cues, thinning
-from mlpcm_jax.surface.bridging import bridges
 from mlpcm_jax.surface.enclosure import enclosure
 
 Field = Callable[[np.ndarray], Callable[[np.ndarray], np.ndarray]]
 
 _CELL = 0.14  # In units. A cell's diagonal is no longer than the thinnest wire is thick, so none falls through.
-_ROD = 1.3  # The radius of a bridge, in cells.
+_WIDEST_GAP = 3.0  # In units, between pieces that are joined.
 _FEWEST_FACES = 20  # Of one group's share of the budget.
 
 
@@ -37,22 +35,11 @@ def _traced(field: Field, points: np.ndarray) -> tuple[Triangles, float]:
     learned, points, is_enclosed = field(rows), rows[:, :3], enclosure(rows[:, :3], rows[:, 3])
 
     def distance(places: np.ndarray) -> np.ndarray:
-        """Out of the network's reach, a place is inside if the cloud encloses it."""
+        """Out of the network's reach a place is outside, unless the cloud encloses it."""
         signed, beyond = learned(places)
-        found, far = np.maximum(signed, beyond), np.flatnonzero(beyond >= 0)
-        found[far[is_enclosed(places[far])]] = -1
-        return found
+        return np.where(is_enclosed(places), signed, np.maximum(signed, beyond))
 
-    found = solid_pieces(*contour(distance, points), points)
-    if len(ends := bridges(*found, points, rows[:, 3])):
-        steps = int(2 * np.linalg.norm(ends[:, 1] - ends[:, 0], axis=1).max()) + 2
-        rods = KDTree(np.linspace(ends[:, 0], ends[:, 1], steps).reshape(-1, 3))
-
-        def with_rods(places: np.ndarray) -> np.ndarray:
-            return np.minimum(distance(places), rods.query(places, distance_upper_bound=3 * _ROD)[0] - _ROD)
-
-        found = solid_pieces(*contour(with_rods, points), points)
-    return found, cell
+    return solid_pieces(*contour(distance, points), points), cell
 
 
 def mesh_with(field: Field, points: ArrayLike, faces: int) -> Mesh:
@@ -78,7 +65,8 @@ def mesh_with(field: Field, points: ArrayLike, faces: int) -> Mesh:
     require(spare >= 0, f"the cloud has {len(traced):,} separate parts, too many for {faces:,} faces")
     all_vertices, all_faces = np.empty((0, 3)), []
     for (vertices, triangles), centre, cell in traced:
-        vertices, triangles = simplified(vertices, triangles, _FEWEST_FACES + spare * len(triangles) // total)
+        share = _FEWEST_FACES + spare * len(triangles) // total
+        vertices, triangles = simplified(vertices, triangles, share, _WIDEST_GAP / _CELL)
         all_faces.append(triangles + len(all_vertices))
         all_vertices = np.vstack([all_vertices, centre + cell * vertices])
     return Mesh.of(all_vertices, np.concatenate(all_faces))

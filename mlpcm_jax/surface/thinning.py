@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
+from scipy.spatial.transform import Rotation
 
 from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.surface import cues
@@ -24,8 +25,10 @@ _GROWTH = 1.3  # From one size of voxel to the next.
 _VOXEL = 0.54  # In the units of the voxels' means.
 _GOOD_ENOUGH = 0.8  # Of the best size's fraction of flat neighbourhoods.
 _PROBES = 2000
+# Voxels that lie along a flat face would leave a perfect lattice on it, which the network has never seen.
+_SLANT = Rotation.from_rotvec([0.5, 0.7, 0.3]).as_matrix()
 _SPARSE_PROBES = 300
-_SLOPE = 0.15  # At which units may shrink along the surface.
+_SLOPE = 0.08  # At which units may shrink along the surface.
 _STEP = 2.5  # Between units, beyond which the network has seen none.
 
 
@@ -72,21 +75,21 @@ def _without_dust(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _graded(points: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Thins dense points that border on far sparser ones, whose neighbours would otherwise all lie to one side."""
-    sparse, random = np.flatnonzero(units > _STEP * finest(units)), np.random.default_rng(0)
+    sparse = np.flatnonzero(units > _STEP * finest(units))
     if len(sparse) < 4 * FEWEST_POINTS:
         return points
-    for _ in range(3):  # The sparse side shows its true unit only once the dense one has drawn back.
-        probes = downsample(sparse, min(len(sparse), _SPARSE_PROBES))
-        wanted = np.maximum((units[probes] - _SLOPE * cdist(points, points[probes])).max(1), 0)
-        is_kept = random.random(len(points)) * wanted**2 < units**2
-        is_kept[sparse] = True
-        points, sparse = points[is_kept], (np.cumsum(is_kept) - 1)[sparse]
-        units = cues.units(points)
-    return points
+    probes = downsample(sparse, min(len(sparse), _SPARSE_PROBES))
+    wanted = (units[probes] - _SLOPE * cdist(points, points[probes])).max(1)
+    # One point of each voxel, whose size goes with the unit. Thinning at random would open holes on the sparse side.
+    crowded = np.flatnonzero(wanted > _GROWTH * units)
+    levels = np.floor(np.log(_VOXEL * wanted[crowded, None]) / np.log(_GROWTH))
+    firsts = np.unique(np.hstack([levels, points[crowded] // _GROWTH**levels]), axis=0, return_index=True)[1]
+    return np.delete(points, np.delete(crowded, firsts), 0)
 
 
 def _voxel_means(points: np.ndarray, side: float) -> np.ndarray:
-    cells = ((points - points.min(0)) / side).astype(np.int64)
+    slanted = points @ _SLANT
+    cells = ((slanted - slanted.min(0)) / side).astype(np.int64)
     _, voxel, counts = np.unique(cells @ (1 << 21 * np.arange(3)), return_inverse=True, return_counts=True)
     means = np.stack([np.bincount(voxel, column) for column in points.T], 1) / counts[:, None]
     # A voxel with far fewer points than one beside it holds only the tail of that one's noise, or a corner of it.

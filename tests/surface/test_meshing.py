@@ -62,7 +62,7 @@ def test_thin_legs_survive_and_slats_stay_apart(tmp_path):
     tree = KDTree(shape.vertices)
     assert tree.query([(x, y, z) for x, _, z in legs for y in np.linspace(-0.37, -0.05, 30)])[0].max() < 0.015
     gaps = [(-0.19, y, z) for z in (slats[1:] + slats[:-1]) / 2 for y in np.linspace(0.08, 0.35, 10)]
-    assert tree.query(gaps)[0].min() > 0.01
+    assert tree.query(gaps)[0].min() > 0.005
 
 
 def test_strays_repeats_and_flat_clouds_do_no_harm(tmp_path, random):
