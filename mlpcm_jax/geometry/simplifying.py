@@ -66,10 +66,14 @@ def _rods(vertices: np.ndarray, faces: np.ndarray, widest: float) -> list[manifo
     if not 1 < count <= _MOST_JOINED:
         return []
     trees = [KDTree(vertices[piece == i]) for i in range(count)]
+    (a, b, c), owner = vertices[faces.T], piece[faces[:, 0]]
+    areas = np.cross(b - a, c - a)
+    # Twice the volume over the area is a rod's radius. Two bulky pieces are two objects, and not a broken one.
+    radii = 2 / 3 * np.bincount(owner, (a * areas).sum(1)) / np.bincount(owner, np.linalg.norm(areas, axis=1))
     gaps, ends = np.zeros((count, count)), {}
     for i, j in itertools.combinations(np.argsort(np.bincount(piece)).tolist(), 2):
         lengths, nearest = trees[j].query(trees[i].data, distance_upper_bound=widest)
-        if lengths[best := lengths.argmin()] < np.inf:
+        if lengths[best := lengths.argmin()] < np.inf and min(radii[i], radii[j]) < widest / 3:
             gaps[i, j], ends[i, j] = lengths[best] + 1, np.stack([trees[i].data[best], trees[j].data[nearest[best]]])
     octahedron = _ROD * np.vstack([np.eye(3), -np.eye(3)])
     chosen = zip(*csgraph.minimum_spanning_tree(gaps).nonzero(), strict=True)
@@ -94,7 +98,7 @@ def _mended(vertices: np.ndarray, faces: np.ndarray, widest: float) -> Triangles
 def simplified(vertices: np.ndarray, faces: np.ndarray, budget: int, widest: float) -> Triangles:
     """At most `budget` faces, by quadric error (Garland and Heckbert, 1997). Given edges are about 1 long.
 
-    Pieces that are at most `widest` apart are joined by rods, as where a thin leg has lost a few points.
+    A thin piece within `widest` of another is joined to it by a rod, as where a leg has lost a few points.
     """
     target = round(0.98 * budget)
     for attempt in range(_ATTEMPTS):
