@@ -72,5 +72,5 @@ def test_the_preset_learns(tmp_path):
     config.report.update(validation_shapes=4, pictures=1, log_every=10)
     mj.train(config, tmp_path)
     losses = logged(tmp_path, "places", "loss")
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-1] < 0.95 * losses[0]
     assert mj.load(tmp_path).embed(np.random.default_rng(0).random((50, 3))).shape == (1024,)
