@@ -67,14 +67,15 @@ def test_two_hosts_survive_a_signal_and_a_kill_and_agree_with_one(start, tmp_pat
     main, other = finish(start([*command, "--config.report.pictures=1"], 2))
     assert "prior: resuming" in main
     assert "prior:" not in other
-    # One CPU device would fuse its layers. That rounds differently, and training amplifies a rounding.
-    finish(start([*soak.command(tmp_path / "one", STEPS), "--config.model.implementation=xla"]))
-    for stage in soak.STAGES:
-        assert logged(workdir, stage, "loss")[-1] == pytest.approx(
-            logged(tmp_path / "one", stage, "loss")[-1], rel=1e-2
-        )
-    one, two = (mj.load(tmp_path / run).sample(5) for run in ("one", "two"))
-    assert np.median(np.abs(one - two)) < 1e-3
+    finish(start(soak.command(tmp_path / "alone", STEPS), 2))
+    two, undisturbed = (mj.load(tmp_path / run).sample(5) for run in ("two", "alone"))
+    np.testing.assert_array_equal(two, undisturbed)
+
+    # One host sums its gradients in another order. Training amplifies that rounding, so only the start is close.
+    finish(start([*soak.command(tmp_path / "one", STEPS), "--stage=vae", "--config.model.implementation=xla"]))
+    losses, of_one = (logged(tmp_path / run, "vae", "loss") for run in ("two", "one"))
+    assert losses[0] == pytest.approx(of_one[0], rel=1e-4)
+    assert losses[-1] == pytest.approx(of_one[-1], rel=5e-2)
 
     finish(start([sys.executable, ROOT / "sample.py", f"--model={workdir}", "--count=5", f"--out={tmp_path}/out"], 2))
     np.testing.assert_allclose(mj.io.read_points(tmp_path / "out/seed0_0004.ply"), two[4], atol=1e-4)
