@@ -10,8 +10,9 @@ from mlpcm_jax.cli.check import comparisons
 from mlpcm_jax.ops import cpu, dispatch
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize(
+    "devices", [pytest.param(1, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.thorough)]
+)
 def test_everything_passes(devices, tmp_path):
     command = [sys.executable, "-c", "from mlpcm_jax.cli import main; main()", "check", "--out", tmp_path]
     variables = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}

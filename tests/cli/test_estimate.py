@@ -42,6 +42,7 @@ def test_a_dry_run_compiles_a_step_for_a_card():
     assert 20 < int(re.findall(r"(\d+) launches", line)[0]) < 1000
 
 
+@pytest.mark.slow
 def test_the_sampler_and_every_stage_are_counted():
     lines = mlpcm("estimate", "--only=models", "--config=smoke")
     assert len(re.findall(r"\d launches", lines)) >= 4

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from conftest import shared, tiny_config
+from scipy.sparse import csgraph
 from scipy.spatial.distance import cdist, jensenshannon
 
 import mlpcm_jax as mj
@@ -208,6 +209,23 @@ def test_appearance_of_known_clouds(random):
     np.testing.assert_allclose(found["flat"], [1, 1, 1, 0], atol=0.01)
     # For a Poisson process in the plane it is √(4 / π - 1).
     np.testing.assert_allclose(found["uneven"][:3], [0, 0.523, 0], atol=0.03)
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1, 1e20])
+def test_appearance_equals_its_definition(unit, random):
+    """Thin clumps, far from the origin, whose gaps only some links bridge."""
+    clouds = np.repeat(random.random((30, 12, 3)), 25, 1) + random.normal(size=(30, 300, 3)) * [0.1, 0.1, 0.003]
+    clouds[..., 2] *= 0.4
+    found = appearance((clouds + 1e4) * unit)
+    for i, cloud in enumerate(clouds):
+        gaps = np.linalg.norm(cloud[:, None] - cloud, axis=-1)
+        joined = gaps <= 0.05 * np.linalg.norm(np.ptp(cloud, axis=0)) * np.sqrt(2048 / 300)
+        variances = np.linalg.eigvalsh([np.cov(near.T) for near in cloud[gaps.argsort(1)[:, :9]]])
+        nearest = np.sort(gaps, 1)[:, 1]
+        assert found["whole"][i] == (csgraph.connected_components(joined)[0] == 1)
+        assert found["flat"][i] == np.mean(variances[:, 0] < 0.005 * variances.sum(1))
+        assert found["uneven"][i] == pytest.approx(nearest.std() / nearest.mean(), rel=1e-4)
+    assert 0 < found["whole"].mean() < 1
 
 
 def test_a_model_is_scored_as_it_was_trained_against_its_own_class_and_unseen_shapes(tmp_path, capsys, random):

@@ -67,9 +67,9 @@ def test_two_hosts_survive_a_signal_and_a_kill_and_agree_with_one(start, tmp_pat
     main, other = finish(start([*command, "--config.report.pictures=1"], 2))
     assert "prior: resuming" in main
     assert "prior:" not in other
-    finish(start(soak.command(tmp_path / "alone", STEPS), 2))
-    two, undisturbed = (mj.load(tmp_path / run).sample(5) for run in ("two", "alone"))
-    np.testing.assert_array_equal(two, undisturbed)
+    finish(start([*soak.command(tmp_path / "alone", STEPS), "--stage=vae"], 2))
+    disturbed, alone = (mj.load(tmp_path / run).weights["vae"] for run in ("two", "alone"))
+    jax.tree.map(np.testing.assert_array_equal, disturbed, alone)
 
     # One host sums its gradients in another order. Training amplifies that rounding, so only the start is close.
     finish(start([*soak.command(tmp_path / "one", STEPS), "--stage=vae", "--config.model.implementation=xla"]))
@@ -78,7 +78,8 @@ def test_two_hosts_survive_a_signal_and_a_kill_and_agree_with_one(start, tmp_pat
     assert losses[-1] == pytest.approx(of_one[-1], rel=5e-2)
 
     finish(start([sys.executable, ROOT / "sample.py", f"--model={workdir}", "--count=5", f"--out={tmp_path}/out"], 2))
-    np.testing.assert_allclose(mj.io.read_points(tmp_path / "out/seed0_0004.ply"), two[4], atol=1e-4)
+    written = mj.io.read_points(tmp_path / "out/seed0_0004.ply")
+    np.testing.assert_allclose(written, mj.load(workdir).sample(5)[4], atol=1e-4)
 
     more = [*command, "--stage=distill", f"--config.distill.steps={STEPS + 2}"]
     assert f"resuming after step {STEPS}" in finish(start(more))[0]  # Four devices wrote it, and one reads it.
