@@ -27,7 +27,16 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ("two_hosts_survive" not in item.name, item.path.name != "test_sharding.py"))
 
 
+def _compiles_quickly(item):
+    """Most tests spend their time in LLVM. Those of the operations, and the long ones, compile as for users."""
+    is_long = any(item.get_closest_marker(name) for name in ("thorough", "slow", "cards"))
+    return jax.default_backend() == "cpu" and not is_long and item.path.parent.name != "ops"
+
+
 def pytest_runtest_setup(item):
+    quickly = _compiles_quickly(item)
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)  # For the processes that a test starts.
     named = getattr(item, "callspec", None) and item.callspec.params.get("backend") == "cpu"
     if named and not (jax.default_backend() == "cpu" and importlib.util.find_spec("numba")):
         pytest.skip("the CPU kernels need Numba, and a CPU as the default device")
