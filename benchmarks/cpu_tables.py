@@ -26,7 +26,7 @@ from mlpcm_jax.cli import process
 process.tune(*["benchmark"][: process.tune.__code__.co_argcount])
 import numpy as np
 import mlpcm_jax as mj
-import importlib
+import importlib.util
 package = "mlpcm_jax.benchmark" if importlib.util.find_spec("mlpcm_jax.benchmark") else "mlpcm_jax.cli.benchmark"
 training_rows = importlib.import_module(f"{package}.models").training_rows
 milliseconds = importlib.import_module(f"{package}.timing").milliseconds

@@ -1,5 +1,6 @@
 """Finds a model by name, file, workdir or Hub path, and opens it as its kind."""
 
+import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -7,19 +8,21 @@ from etils import epath
 
 from mlpcm_jax.io import model_file
 from mlpcm_jax.lila import config as lila_config
-from mlpcm_jax.lila.model import LilaModel
-from mlpcm_jax.lila.places import PlacesModel
 from mlpcm_jax.mlpcm import stage_config
-from mlpcm_jax.mlpcm.model import Model
 from mlpcm_jax.runtime.checks import require
 from mlpcm_jax.runtime.extras import require_extra
 from mlpcm_jax.runtime.storage import AnyPath, location
 from mlpcm_jax.surface import config as surface_config
-from mlpcm_jax.surface.model import SurfaceModel
 from mlpcm_jax.trained import SHIPPED, Trained
 
 STAGES = (*stage_config.STAGES, *lila_config.STAGES, *surface_config.STAGES)
-_KINDS: dict[str, type[Trained]] = {kind.kind: kind for kind in (Model, LilaModel, PlacesModel, SurfaceModel)}
+# By name, as meshing imports SciPy and Numba, which would add a third of a second to every command.
+_KINDS = {
+    "mlpcm": "mlpcm_jax.mlpcm.model:Model",
+    "lila": "mlpcm_jax.lila.model:LilaModel",
+    "places": "mlpcm_jax.lila.places:PlacesModel",
+    "surface": "mlpcm_jax.surface.model:SurfaceModel",
+}
 
 
 def _stage_files(path: epath.Path) -> list[epath.Path]:
@@ -81,7 +84,7 @@ def load(source: AnyPath, backbone: Any = None) -> Any:
     contents = _read(source)
     require(contents.kind in _KINDS, f"{source} is a {contents.kind} model, which this release lacks; upgrade")
     try:
-        return _KINDS[contents.kind].of(contents, backbone)
+        return pkgutil.resolve_name(_KINDS[contents.kind]).of(contents, backbone)
     except ValueError as error:
         raise ValueError(f"cannot load {source}: {error}") from None
 

@@ -103,3 +103,11 @@ def test_help_explains_every_flag(command, monkeypatch):
 def test_importing_changes_no_jax_setting():
     code = "from jax import config as c; a = dict(c.values); from mlpcm_jax import *; assert a == c.values"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_sampling_imports_nothing_that_only_meshes_need(tmp_path):
+    code = (
+        f"import sys; from mlpcm_jax.cli import main; main(['sample', '--count=1', '--out={tmp_path}']);"
+        "assert not {'scipy.spatial', 'trimesh', 'mlpcm_jax.runtime.compiled'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
