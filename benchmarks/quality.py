@@ -18,7 +18,7 @@ from mlpcm_jax.data.sources import read_set
 from mlpcm_jax.geometry.subsets import downsample
 from mlpcm_jax.io import pictures
 
-SAMPLERS = {"teacher": ("heun", 16), "4": ("consistency", 4), "2": ("consistency", 2), "1": ("consistency", 1)}
+SAMPLERS = {"teacher": ("ddim", 20), "4": ("consistency", 4), "2": ("consistency", 2), "1": ("consistency", 1)}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "full": {},
     "no_shape_latents": {"model.latents.code_size": 0, "model.latents.super_points": ()},

@@ -20,6 +20,7 @@ _MLPCM_MODEL = {
     "latents.attention_blocks": 0,
     "latents.encoder_points": 0,
     "sampling.upper_spread": 1.0,
+    "sampling.single_step_time": 1000.0,
     "sampling.refined_renoise": 1.0,
 }
 _ANY_RUN = {

@@ -162,6 +162,9 @@ class SamplingConfig:
     """DDIM steps for each upper level."""
     upper_spread: Positive = 1.0
     """Scales their result, to give back the variance that few DDIM steps lose."""
+    single_step_time: Time = 1000.0
+    """Where a single step starts, if before `start_time`: no later step is there to fetch points that the noise threw
+    far. The start rises to `start_time` at four steps."""
     first_renoise: Positive = 400.0
     """The time of the student's second step."""
     last_renoise: Positive = 80.0
@@ -233,6 +236,15 @@ class ModelConfig:
             self.start_time == STEPS or (self.latents.code_size and self.sampling.first_renoise <= self.start_time),
             f"start_time must be {STEPS} without a shape code, and at least sampling.first_renoise",
         )
+        require(
+            self.start_time < STEPS or self.sampling.single_step_time == STEPS,
+            f"sampling.single_step_time must be {STEPS} where start_time is, as sampling then starts from pure noise",
+        )
+
+    def first_time(self, steps: int) -> float:
+        """Of a student that takes this many steps."""
+        earliest = min(self.sampling.single_step_time, self.start_time)
+        return earliest + (self.start_time - earliest) * min(1, (steps - 1) / 3)
 
     @property
     def condition_size(self) -> int:

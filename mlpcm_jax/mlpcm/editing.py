@@ -59,7 +59,7 @@ def _redraw(
         upper = sampling.sample_upper(config, weights, upper_keys, condition, start=(values, jnp.sqrt(STEPS * times)))
     else:
         upper = sampling.descend(config, weights, values, len(numbers))
-    coarse, latest = sampling.coarse_start(config, upper, len(numbers), config.sampling.points)
+    coarse, latest = sampling.coarse_start(config, upper, len(numbers), config.sampling.points), config.start_time
     start = jnp.where((times < latest)[:, None, None], points, coarse), jnp.minimum(times, latest)
     return sampling.sample_points(config, weights, point_keys, upper, sampler, steps, condition, start=start)
 

@@ -12,8 +12,9 @@ from mlpcm_jax.io.model_file import Weights
 from mlpcm_jax.mlpcm import sampling
 from mlpcm_jax.mlpcm.config import ModelConfig
 
-CANDIDATES = 128  # Drawn from the prior.
+CANDIDATES = 64  # Drawn from the prior.
 POINTS = 256  # Of the part.
+_COARSE_POINTS = 512  # Of each candidate.
 _FITTED = 12  # Of the candidates.
 _STEPS = 40
 _RATE = 0.1
@@ -41,7 +42,7 @@ def fit(
     def coarse_clouds(guess: Sequence[Array]) -> Array:
         matrix, shift = _moves(guess[-1])
         coarse = sampling.descend(config, weights, guess, len(matrix)).positions[-1]
-        return jnp.matmul(coarse, matrix, precision="highest") + shift
+        return jnp.matmul(coarse[:, :: max(1, coarse.shape[1] // _COARSE_POINTS)], matrix, precision="highest") + shift
 
     def misfit(guess: Sequence[Array]) -> Array:
         coarse = coarse_clouds(guess)

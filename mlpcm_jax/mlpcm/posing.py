@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from mlpcm_jax import ops
 from mlpcm_jax.geometry.axes import DIRECTIONS, about_y, basis, direction
 from mlpcm_jax.geometry.frames import Frame, Pose
 from mlpcm_jax.geometry.orientation import Grid, turn_to_mirror
@@ -31,11 +32,15 @@ _PART_SIZES = (1.0, 0.8, 0.6)  # Of the largest size at which a part fits in a s
 # Scores are log-likelihoods of a point. These favour the poses that files usually have.
 _SQUARE = 0.015  # For a heading along an axis.
 _USUAL_UP = 0.1  # For +Y or +Z.
-_AS_GIVEN = (0.1, 0.8)  # For the model's own pose, units and place: of a whole, and of a part, which fits many.
+# For the model's own pose, units and place: of a whole, which scores up to 0.4 more by shrinking a tenth, and of a
+# part, which fits many.
+_AS_GIVEN = (0.5, 0.8)
 _ONLY_MOVED = 0.4  # For a part in the model's pose and units, at another place.
 _NEARLY_SQUARE = 0.04  # Radians from an axis, within which a heading is taken to be along it.
 _MISFIT_WEIGHT = 0.5  # Of the log of the misfit, in choosing among the finalists.
 _MOST_MISFIT = 4.0
+_FARTHEST = 8.0  # From the nearest of the model's shapes, in units of their own such distance.
+_COMPARED = 32  # Of those shapes, which set that unit.
 _UNEXPLAINED = 1.0  # Without a misfit: how far a score may lie below that of the model's own less typical shapes.
 
 
@@ -89,6 +94,12 @@ class Poser:
         own = self._grid.weights(shapes[:, :: max(1, shapes.shape[1] // _FIRST_POINTS)]) @ self._logs
         others = np.where(np.eye(len(own), dtype=bool), -np.inf, own)
         self._floor = np.quantile(logsumexp(_INDEPENDENT * others, 1) / _INDEPENDENT, 0.1) - _UNEXPLAINED
+        self._sparse = shapes[:, :: max(1, shapes.shape[1] // (2 * _FIRST_POINTS))].astype(np.float32)
+        self._usual_gap = np.median([np.sort(self._distances(shape))[1] for shape in self._sparse[:_COMPARED]])
+
+    def _distances(self, cloud: np.ndarray) -> np.ndarray:
+        """(P, 3) -> (S,): the Chamfer distance to each of the model's shapes."""
+        return np.asarray(ops.chamfer(cloud[: self._sparse.shape[1]], self._sparse))
 
     def _fits(self, points: np.ndarray, guesses: _Guesses, among: np.ndarray, smooth: bool = True) -> np.ndarray:
         """(G, S): the mean log-likelihood under each of the model's shapes, or -inf for those not `among` (S,)."""
@@ -193,8 +204,10 @@ class Poser:
             misfits = self._misfit(guesses.posed(dense) @ self._upright.T)
             scores, explained = scores - _MISFIT_WEIGHT * np.log(misfits), misfits < _MOST_MISFIT
         best = scores.argmax()
+        # A bare plane lies on a chair's seat, and a VAE of many classes encodes it well, but it lacks the rest.
+        near = partial or self._distances(guesses.posed(dense)[best]).min() < _FARTHEST * self._usual_gap
         require(
-            explained[best] or (up and front),
+            (explained[best] and near) or (up and front),
             f"in no pose is it like the model's {label or 'own'} shapes. Use a model of its kind, "
             "or name both up and front to edit it all the same",
         )

@@ -55,13 +55,14 @@ def hidden_condition(config: ModelConfig, batch: int) -> Array | None:
     return jnp.zeros((batch, 1, config.condition_size), jnp.float32) if config.condition_size else None
 
 
-def coarse_start(config: ModelConfig, upper: UpperLatents, batch: int, points: int) -> Start:
-    """Where Z⁰'s sampling begins: in pure noise, or before `start_time` reaches that in the noised coarse cloud."""
+def coarse_start(config: ModelConfig, upper: UpperLatents, batch: int, points: int) -> Array:
+    """(B, N, 3 + D_h) that is noised to begin sampling Z⁰: the coarse cloud, or zeros where nothing would be left."""
     clean = jnp.zeros((batch, points, 3 + config.latents.extra_channels), jnp.float32)
     if config.start_time < STEPS:
-        coarse = upper.positions[-1]
-        clean = clean.at[..., :3].set(coarse[:, np.arange(points) * coarse.shape[1] // points])
-    return clean, jnp.full(batch, config.start_time, jnp.float32)
+        # The coarse cloud lists one super-point's patch after another, but a sample's first rows must cover the shape.
+        coarse, rows = upper.positions[-1], np.random.RandomState(0).permutation(points)
+        clean = clean.at[..., :3].set(coarse[:, rows * coarse.shape[1] // points])
+    return clean
 
 
 def seed_words(seed: int) -> np.ndarray:
@@ -134,13 +135,15 @@ def sample_points(
     denoiser = point_denoiser(config, params, Context(upper, hidden_condition(config, len(keys))))
     if condition is not None and config.condition_size:
         denoiser = guided(point_denoiser(config, params, Context(upper, condition)), denoiser, guidance)
-    if start is None and config.start_time < STEPS:
-        start = coarse_start(config, upper, len(keys), config.sampling.points)
+    latest = config.first_time(steps) if sampler == "consistency" and start is None else config.start_time
+    if start is None and latest < STEPS:
+        coarse = coarse_start(config, upper, len(keys), config.sampling.points)
+        start = coarse, jnp.full(len(keys), latest, jnp.float32)
     sampling, shape = config.sampling, (config.sampling.points, 3 + config.latents.extra_channels)
     if sampler == "consistency":
         factor = sampling.refined_renoise if student == "refined" else 1
         renoise = factor * sampling.first_renoise, factor * sampling.last_renoise
-        times = consistency.sampling_times(steps, *renoise, config.start_time)
+        times = consistency.sampling_times(steps, *renoise, latest)
         return decode(config, weights, consistency.sample(denoiser, keys, shape, times, start, config.fusion))
     return decode(config, weights, solvers.sample(denoiser, keys, shape, sampler, steps, start, config.fusion))
 

@@ -309,7 +309,9 @@ class RefineStage(_LatentStage):
         def step(clean: Array, time: Array, noise: Array) -> Array:
             return consistency_function(generator, add_noise(jax.lax.stop_gradient(clean), noise, time), time)
 
-        first = step(*coarse_start(model, encoding.upper, *encoding.points.shape[:2]), noise[0])
+        share = stratified(jax.random.fold_in(time_key, 1), len(encoding.points))
+        start = model.first_time(1) + (model.start_time - model.first_time(1)) * share
+        first = step(coarse_start(model, encoding.upper, *encoding.points.shape[:2]), start, noise[0])
         later = step(first, jnp.maximum(1, latest * stratified(time_key, len(first)) ** 2), noise[1])
         made = jnp.stack([first, later], 1).reshape(-1, *first.shape[1:])
         matching, denoising = matching_losses(made, teacher, critic, loss_key, latest)

@@ -129,7 +129,10 @@ def test_a_z_up_file_stands_upright_and_comes_back_in_its_own_frame(tab, tmp_pat
     np.testing.assert_allclose(varied, chair.vary(mine, 0.3, 6)[2], atol=0.05)
     tab.control("Towards").select_option(label="chair_seed3_steps4")
     tab.set("Fraction", 1)
-    assert mj.ops.chamfer(tab.download()[1], mine) < 0.8 * mj.ops.chamfer(varied, mine)
+    end = tab.download()[1]  # The size of a shape in other units is known only to a few percent.
+    assert end.std(0) == pytest.approx(mine.std(0), rel=0.1)
+    end = (end - end.mean(0)) * mine.std(0) / end.std(0) + mine.mean(0)
+    assert mj.ops.chamfer(end, mine) < 0.2 * mj.ops.chamfer(varied, mine)
     tab.control("As a mesh").check()
     assert "faces" in tab.status()
     tab.page.screenshot(path=tmp_path / "viewer.png")

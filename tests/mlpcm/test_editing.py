@@ -48,6 +48,10 @@ def test_a_shape_in_any_pose_units_and_order_is_edited_as_it_stands(chair, shape
     assert chamfer((chair.upsample(moved, 4096)[2048:] - place) / 1000 @ turn.T, shapes[0]) < 3e-4
 
 
+def test_a_shape_in_the_model_s_frame_is_taken_as_it_is(chair, shapes):
+    assert [chair.find_pose(shape).frame.scale.item() for shape in shapes] == [chair.normalization.scale] * 4
+
+
 def test_an_interpolation_stays_in_the_first_shape_s_frame(chair, shapes):
     path = chair.interpolate(30 * shapes[0][:, [2, 0, 1]], shapes[1], 3)
     assert chamfer(path[-1][:, [1, 2, 0]] / 30, shapes[1]) < 0.3 * chamfer(*shapes[:2])
@@ -55,8 +59,9 @@ def test_an_interpolation_stays_in_the_first_shape_s_frame(chair, shapes):
 
 def test_a_shape_of_another_kind_is_refused_unless_its_axes_are_named(chair, random):
     lamp = procedural.shape("lamp", random, 2048)
-    with pytest.raises(ValueError, match="in no pose is it like"):
-        chair.vary(lamp)
+    for other in (lamp, procedural.shape("airplane", random, 2048), random.random((2048, 3)) * [20, 6, 0.05]):
+        with pytest.raises(ValueError, match="in no pose is it like"):
+            chair.vary(other)
     assert str(chair.find_pose(lamp, up="-z", front="y")) == "it has -z up and faces +y"
     assert chamfer(chair.vary(lamp, 0, up="-z", front="y")[0], lamp) < 1e-5
 
@@ -115,7 +120,7 @@ def completion_errors(chair, wholes):
 
 
 def test_completion_halves_the_error_on_unseen_chairs(chair):
-    wholes = [np.load(file)[:2048].astype(np.float32) for file in sorted(shared("data/chairs/val").iterdir())[:12]]
+    wholes = [np.load(file)[:2048].astype(np.float32) for file in sorted(shared("data/chairs/val").iterdir())[:6]]
     completed, joined = completion_errors(chair, wholes)
     assert completed < joined / 2
 

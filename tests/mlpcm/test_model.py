@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from conftest import ROOT, shared
+from scipy.spatial import KDTree
 
 import mlpcm_jax as mj
 from mlpcm_jax.data import procedural
 from mlpcm_jax.data.normalization import Normalization
+from mlpcm_jax.metrics.appearance import appearance
 from mlpcm_jax.mlpcm import sampling
+from mlpcm_jax.runtime import settings
 
 
 @pytest.fixture(scope="module")
@@ -20,13 +23,13 @@ def chair():
 
 
 def test_the_shipped_files_are_small():
-    assert max(file.stat().st_size for file in ROOT.glob("mlpcm_jax/shipped/*.safetensors")) <= 16e6
+    assert max(file.stat().st_size for file in ROOT.glob("mlpcm_jax/shipped/*.safetensors")) <= 12e6
 
 
-@pytest.mark.parametrize(("sampler", "steps"), [(None, None), (None, 1), ("ddim", 12), ("heun", 10), ("ddpm", 50)])
+@pytest.mark.parametrize(("sampler", "steps"), [(None, None), (None, 1), ("ddim", 8), ("heun", 4), ("ddpm", 12)])
 def test_samples_are_chairs_and_not_other_furniture(chair, sampler, steps):
-    shapes = chair.sample(6, steps=steps, sampler=sampler)
-    assert (shapes.shape, shapes.dtype, type(shapes)) == ((6, 2048, 3), np.float32, np.ndarray)
+    shapes = chair.sample(8, steps=steps, sampler=sampler)
+    assert (shapes.shape, shapes.dtype, type(shapes)) == ((8, 2048, 3), np.float32, np.ndarray)
     assert np.linalg.norm(np.ptp(shapes, axis=1), axis=1) == pytest.approx(1, abs=0.3)
     classes = {
         name: [procedural.shape(name, np.random.default_rng(i), 512) for i in range(8)] for name in procedural.CLASSES
@@ -46,6 +49,36 @@ def test_samples_are_as_near_to_unseen_chairs_as_real_ones(chair):
         np.median(mj.ops.chamfer(x[:, None], unseen).min(1)) for x in (chair.sample(30)[:, :512], clouds("train", 30))
     )
     assert made < 1.25 * real
+
+
+def test_the_first_rows_of_a_sample_cover_all_of_it(chair):
+    (whole,), (some,) = chair.sample(1), chair.sample(1, points=256)
+    assert np.quantile(KDTree(some).query(whole)[0], 0.99) < 0.1
+
+
+def test_one_step_makes_whole_chairs_with_flat_faces_and_even_points(chair):
+    """Real chairs score 0.91, 0.23 and 0.39."""
+    whole, flat, uneven = (appearance(chair.sample(24, steps=1))[name].mean() for name in ("whole", "flat", "uneven"))
+    assert whole >= 0.6
+    assert 0.12 < flat < 0.4
+    assert uneven < 0.45
+
+
+def test_fewer_steps_start_earlier_only_from_a_coarse_cloud(chair):
+    changes = {"start_time": 100.0, "sampling.single_step_time": 40.0}
+    assert [settings.replace(chair.config, changes).first_time(steps) for steps in (1, 2, 4, 8)] == [40, 60, 100, 100]
+    with pytest.raises(ValueError, match="starts from pure noise"):
+        settings.replace(chair.config, changes | {"start_time": 1000.0})
+
+
+def test_furniture_is_of_the_class_that_is_asked_for_and_faces_one_way():
+    furniture = mj.load("furniture")
+    assert len(furniture.classes) == 10
+    beds, sofas = (furniture.sample(8, steps=1, label=name) for name in ("bed", "sofa"))
+    # What stands highest is a bed's head, at -X, and a sofa's back, at -Z.
+    for shapes, axis in ((beds, 0), (sofas, 2)):
+        highest = np.take_along_axis(shapes[..., axis], np.argsort(shapes[..., 1])[:, -100:], 1)
+        assert (highest.mean(1) < 0).sum() >= 7
 
 
 def test_a_shape_depends_on_its_seed_and_number_alone(chair):
@@ -72,7 +105,7 @@ def test_the_upper_latents_decide_the_shape(chair):
 def test_decode_undoes_encode(chair, shape):
     points = procedural.shape("chair", np.random.default_rng(0), np.prod(shape[:-1])).reshape(shape)
     latents = chair.encode(points)
-    assert latents.points.shape == (*shape[:-1], 4)
+    assert latents.points.shape == (*shape[:-1], 3)
     np.testing.assert_allclose(chair.decode(latents), points, atol=0.01)
 
 
