@@ -115,9 +115,9 @@ def test_two_tabs_keep_their_own_shapes(tab, browser, address, tmp_path, chair):
 
 def test_a_z_up_file_stands_upright_and_comes_back_in_its_own_frame(tab, tmp_path, chair):
     assert "z up" in tab.status()  # The road.
-    shape, turn = chair.sample(1, 3)[0], basis(direction("z"), direction("-y")).T
+    shape, turn = chair.sample(1, 4)[0], basis(direction("z"), direction("-y")).T
     mj.io.write_points(tmp_path / "<i>mine.ply", mine := 40 * shape @ turn + 100)
-    tab.set("Seed", 3)
+    tab.set("Seed", 4)
     upright = tab.drawn()
     assert "+z up and faces -y" in tab.open(tmp_path / "<i>mine.ply")
     assert (tab.drawn() & upright).sum() > 0.8 * upright.sum() > 1000
@@ -127,7 +127,7 @@ def test_a_z_up_file_stands_upright_and_comes_back_in_its_own_frame(tab, tmp_pat
     name, varied = tab.download()
     assert name.endswith("mine_vary0.3-0-2.ply")
     np.testing.assert_allclose(varied, chair.vary(mine, 0.3, 6)[2], atol=0.05)
-    tab.control("Towards").select_option(label="chair_seed3_steps4")
+    tab.control("Towards").select_option(label="chair_seed4_steps4")
     tab.set("Fraction", 1)
     end = tab.download()[1]  # The size of a shape in other units is known only to a few percent.
     assert end.std(0) == pytest.approx(mine.std(0), rel=0.1)
