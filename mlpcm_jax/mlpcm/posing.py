@@ -40,6 +40,7 @@ _NEARLY_SQUARE = 0.04  # Radians from an axis, within which a heading is taken t
 _MISFIT_WEIGHT = 0.5  # Of the log of the misfit, in choosing among the finalists.
 _MOST_MISFIT = 4.0
 _FARTHEST = 8.0  # From the nearest of the model's shapes, in units of their own such distance.
+_LEAST_GAP = 0.06  # That unit's floor, or a model of few or alike shapes would refuse all others of their kind.
 _COMPARED = 32  # Of those shapes, which set that unit.
 _UNEXPLAINED = 1.0  # Without a misfit: how far a score may lie below that of the model's own less typical shapes.
 
@@ -95,7 +96,8 @@ class Poser:
         others = np.where(np.eye(len(own), dtype=bool), -np.inf, own)
         self._floor = np.quantile(logsumexp(_INDEPENDENT * others, 1) / _INDEPENDENT, 0.1) - _UNEXPLAINED
         self._sparse = shapes[:, :: max(1, shapes.shape[1] // (2 * _FIRST_POINTS))].astype(np.float32)
-        self._usual_gap = np.median([np.sort(self._distances(shape))[1] for shape in self._sparse[:_COMPARED]])
+        gaps = [np.sort(self._distances(shape))[1] for shape in self._sparse[:_COMPARED]]
+        self._usual_gap = max(float(np.median(gaps)), _LEAST_GAP)
 
     def _distances(self, cloud: np.ndarray) -> np.ndarray:
         """(P, 3) -> (S,): the Chamfer distance to each of the model's shapes."""
